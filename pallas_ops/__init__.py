@@ -1,0 +1,1 @@
+"""Pallas GPU kernels for JAX, with forward and backward passes."""

@@ -1,0 +1,1 @@
+"""Kernel bodies and their launches: the only code that imports Pallas."""

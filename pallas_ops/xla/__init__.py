@@ -1,0 +1,1 @@
+"""Tuned plain-XLA forms, for the ops where those differ from the reference."""
