@@ -1,0 +1,1 @@
+"""An Op IR that compiles to jitted, differentiable JAX functions."""

@@ -1,0 +1,357 @@
+"""What an op is: an immutable configuration, and one method that gives its meaning.
+
+    class Tile(OnnxOp):
+        '''Repeats `x` along each axis.'''
+
+        def apply(self, x: Array, repeats: Static) -> Array:
+            return jnp.tile(x, repeats.tolist())
+
+This module exports everything that an op's definition needs. `values` says what flows along edges,
+and `Context` what an op can ask of the run that it is part of.
+"""
+
+import dataclasses
+import enum
+import functools
+import inspect
+import re
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, dataclass_transform
+
+import jax
+import numpy as np
+from jax import Array
+
+from . import fields
+from .context import Context
+from .fields import DType
+from .values import (
+    STRING,
+    NotConcreteError,
+    TensorType,
+    Value,
+    array_module,
+    canonical,
+    concrete,
+    is_static,
+    to_device,
+)
+
+__all__ = [
+    "STRING",
+    "Array",
+    "Context",
+    "DType",
+    "Fixed",
+    "NotConcreteError",
+    "OnnxNode",
+    "OnnxOp",
+    "Op",
+    "Role",
+    "ShapeOnly",
+    "Static",
+    "Statistic",
+    "TensorType",
+    "Value",
+    "Weight",
+    "array_module",
+    "canonical",
+    "concrete",
+    "is_static",
+    "nested_weights",
+    "to_device",
+    "uniform",
+]
+
+
+class Role(enum.Enum):
+    """What an input is to its op. The annotation in `apply` says which."""
+
+    DATA = enum.auto()
+    STATIC = enum.auto()
+    SHAPE_ONLY = enum.auto()
+    FIXED = enum.auto()
+    STATISTIC = enum.auto()
+
+
+#: Needed at trace time (a shape, axes, pads). Arrives as a NumPy array, integers as int64.
+Static = Annotated[np.ndarray, Role.STATIC]
+#: Only its shape and dtype are read, so the result can be static although this input is not.
+ShapeOnly = Annotated[Array, Role.SHAPE_ONLY]
+#: An ordinary array, but a loaded initializer here is a constant (a quantisation scale).
+Fixed = Annotated[Array, Role.FIXED]
+#: An ordinary array, but a loaded initializer here goes in `state` (a running mean).
+Statistic = Annotated[Array, Role.STATISTIC]
+
+Initializer = Callable[[Array, tuple[int, ...], Any], Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """An array that a layer owns: in `params` if trainable, else in `state`.
+
+    `init(key, shape, dtype)` makes it, as `jax.nn.initializers` do; a number fills it.
+    """
+
+    shape: tuple[int, ...]
+    init: Initializer | float | np.ndarray = 0.0
+    trainable: bool = True
+    dtype: DType = "float32"
+
+
+def uniform(bound: float) -> Initializer:
+    """Draws from `[-bound, bound)`. PyTorch's layers use `bound = fan_in ** -0.5`."""
+    return lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -bound, bound)
+
+
+def nested_weights(members: Mapping[str, "Op"]) -> dict[str, Weight]:
+    """The weights of an op made of others, which it runs with `context.call(..., scope=)`."""
+    return {
+        f"{scope}.{name}": weight
+        for scope, member in members.items()
+        for name, weight in member.weights().items()
+    }
+
+
+@dataclasses.dataclass
+class OnnxNode:
+    """A node of an ONNX file in plain Python, for `Op.from_onnx` to read and edit.
+
+    `version` is the opset that the file imports for the node's domain. `attributes` holds those
+    that the node sets, under ONNX's names: numbers, `str`, tuples of them, NumPy arrays for
+    tensors, `np.dtype` for element types, and `Graph` for subgraphs. `inputs` holds symbolic
+    tensors, with `None` for an empty name; an array put there becomes a constant.
+    """
+
+    version: int
+    attributes: dict[str, Any]
+    inputs: list[Any]
+    num_outputs: int
+
+    def attribute_to_input(self, name: str, position: int, dtype: DType = None) -> None:
+        """Moves an attribute, if it is set, to the input that replaced it in a later opset."""
+        if name in self.attributes:
+            self.inputs += [None] * (position + 1 - len(self.inputs))
+            self.inputs[position] = np.asarray(self.attributes.pop(name), dtype)
+
+
+class Schema(NamedTuple):
+    """The signature of an op's `apply`."""
+
+    names: tuple[str, ...]
+    roles: tuple[Role, ...]
+    required: int
+    variadic: bool
+    takes_context: bool
+
+    def role(self, position: int) -> Role:
+        return self.roles[min(position, len(self.roles) - 1)]
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
+class Op:
+    """A kind of operation and its configuration. It holds no weights.
+
+    **Fields.** A subclass is a frozen dataclass without a decorator. Each field is coerced to its
+    annotation: `bool`, `int`, `float`, `str`, `Literal[...]`, `DType`, `np.ndarray`, tuples (from
+    any iterable), `Graph`, and unions of them. What doesn't fit is a `TypeError`. Ops are equal
+    when their kinds and the bits of their fields are. Override `validate` for further checks.
+
+    **Meaning.** `apply` computes the result from JAX arrays, and its signature is the schema:
+    optional inputs default to `None`, `*xs` takes any number, and the annotations `Static`,
+    `ShapeOnly`, `Fixed` and `Statistic` give an input its role. A keyword-only `context` parameter
+    asks for a `Context`. Several results are a `tuple`, of which a node may use the first few; a
+    `list` is one result, a sequence. Raise `ValueError` or `TypeError` for bad inputs: the node's
+    name, the op and the input shapes are added to the message. Shapes, dtypes and gradients all
+    follow from `apply`. While recording, the dimensions that it sees may be symbolic.
+
+    **Traits** are the class attributes below.
+    """
+
+    #: Each element of the result depends only on the same element of the broadcast inputs.
+    elementwise: ClassVar[bool] = False
+    #: `apply` reaches a kernel of `pallas_ops`.
+    has_kernel: ClassVar[bool] = False
+    differentiable: ClassVar[bool] = True
+    #: `apply` may read `context.key`.
+    random: ClassVar[bool] = False
+    #: `apply` also works on NumPy arrays, usually through `array_module`. When all inputs are
+    #: static it gets them as they are, and a NumPy result is static too. Otherwise, and for every
+    #: other op, inputs that are not `Static` arrive as JAX arrays (strings always as NumPy).
+    folds: ClassVar[bool] = False
+    #: Runs between jitted stretches, on NumPy arrays, unless it has a `size` field that is set.
+    #: Such an op defines `infer`.
+    host: ClassVar[bool] = False
+
+    #: The ONNX operator that loads as this kind. It is not inherited.
+    onnx_name: ClassVar[str | None] = None
+    onnx_domain: ClassVar[str] = ""
+    #: ONNX attributes whose field is not just their name in snake case; `None` drops one.
+    onnx_renames: ClassVar[Mapping[str, str | None]] = {}
+
+    if TYPE_CHECKING:
+        __dataclass_fields__: ClassVar[dict[str, Any]]
+
+        def apply(self, *inputs: Any, **context: Any) -> Any: ...
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.onnx_name = vars(cls).get("onnx_name")
+        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+
+    def __post_init__(self) -> None:
+        for name, annotation in _field_types(type(self)).items():
+            value = getattr(self, name)
+            try:
+                object.__setattr__(self, name, fields.coerce(value, annotation))
+            except TypeError:
+                is_choice = typing.get_origin(annotation) is typing.Literal
+                raise (ValueError if is_choice else TypeError)(
+                    f"{self.kind}: {name} must be {fields.describe(annotation)}, got {value!r}."
+                ) from None
+        try:
+            self.validate()
+        except ValueError as error:
+            raise ValueError(f"{self.kind}: {error}") from None
+
+    def validate(self) -> None:
+        """Raises `ValueError` for a bad configuration. The kind is added to the message."""
+
+    def weights(self) -> dict[str, Weight]:
+        """The arrays that each node of this op owns, read with `context.weight(name)`."""
+        return {}
+
+    def infer(self, *inputs: Any) -> Any:
+        """A shape rule, for an op whose shapes can't be derived from `apply`.
+
+        It gets a `TensorType` for each tensor, a list of them for a sequence of known length, and
+        `None` for an absent input, and returns the same, in a tuple for several results.
+        Returning `NotImplemented` leaves the shapes to be derived.
+        """
+        return NotImplemented
+
+    @classmethod
+    def from_onnx(cls, node: OnnxNode) -> "Op":
+        """The op for an ONNX node, whose attributes become fields.
+
+        Override it for old opsets: edit `node` (its `inputs` are recorded as they are left), then
+        call this. The result may be an op of another kind.
+        """
+        settings = {}
+        for attribute, value in node.attributes.items():
+            snake_case = re.sub("(?<=[a-z])([A-Z])", r"_\1", attribute).lower()
+            name = cls.onnx_renames.get(attribute, snake_case)
+            if name is None:
+                continue
+            if name not in _field_types(cls):
+                raise ValueError(f"{cls.__name__}: attribute {attribute!r} is not supported.")
+            settings[name] = value
+        return cls(**settings)
+
+    def __call__(
+        self,
+        *inputs: Any,
+        name: str | None = None,
+        weights: Mapping[str, Any] | None = None,
+        **named_inputs: Any,
+    ) -> Any:
+        """Records a node and returns its symbolic result, or a tuple of them.
+
+        Inputs are symbolic tensors, arrays or numbers, by position or under their names in
+        `apply`. `weights` ties some of the op's weights to symbolic tensors.
+        """
+        from .tracing import record  # Tensors and graphs are built on ops.
+
+        return record(self, _in_order(self, inputs, named_inputs), name, weights or {})
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__
+
+    @property
+    def runs_on_host(self) -> bool:
+        return self.host and getattr(self, "size", None) is None
+
+    @classmethod
+    def schema(cls) -> Schema:
+        return _schema(cls)
+
+    def settings(self) -> dict[str, Any]:
+        """The fields by name."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @functools.cached_property
+    def _bits(self) -> Any:
+        return type(self), fields.bits(tuple(self.settings().values()))
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Op) and self._bits == other._bits)
+
+    def __hash__(self) -> int:
+        return hash(self._bits)
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{field.name}={_brief(value)}"
+            for field in dataclasses.fields(self)
+            if fields.bits(value := getattr(self, field.name)) != fields.bits(field.default)
+        ]
+        return f"{self.kind}({', '.join(shown)})"
+
+
+class OnnxOp(Op):
+    """An op whose `onnx_name` is its class's name, unless it sets another."""
+
+    def __init_subclass__(cls) -> None:
+        cls.onnx_name = vars(cls).get("onnx_name", cls.__name__)
+        super().__init_subclass__()
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, np.ndarray) and value.size > 8:
+        return f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, np.ndarray):
+        return repr(value.tolist())
+    if isinstance(value, tuple) and len(value) > 8:
+        return f"({len(value)} items)"
+    return str(value) if isinstance(value, np.dtype) else getattr(value, "__name__", repr(value))
+
+
+def _in_order(op: Op, inputs: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    """All inputs by position, with `None` for those that are left out."""
+    ordered, names = list(inputs), op.schema().names
+    for name, value in named.items():
+        if name not in names[len(inputs) :]:
+            raise TypeError(f"{op.kind}: unexpected input {name!r}; it takes {', '.join(names)}.")
+        ordered += [None] * (names.index(name) + 1 - len(ordered))
+        ordered[names.index(name)] = value
+    return ordered
+
+
+@functools.cache
+def _field_types(kind: type[Op]) -> dict[str, Any]:
+    hints = typing.get_type_hints(kind)
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+
+
+@functools.cache
+def _schema(kind: type[Op]) -> Schema:
+    if not hasattr(kind, "apply"):
+        raise TypeError(f"{kind.__name__} has no apply method.")
+    hints = typing.get_type_hints(kind.apply, include_extras=True)
+    parameters = list(inspect.signature(kind.apply).parameters.values())[1:]
+    inputs = [p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+    variadic = any(p.kind is p.VAR_POSITIONAL for p in inputs)
+    return Schema(
+        names=tuple(p.name for p in inputs),
+        roles=tuple(_role(hints.get(p.name)) for p in inputs),
+        required=sum(p.default is p.empty for p in inputs) - variadic,
+        variadic=variadic,
+        takes_context=any(p.name == "context" and p.kind is p.KEYWORD_ONLY for p in parameters),
+    )
+
+
+def _role(annotation: Any) -> Role:
+    marks = (m for a in fields.alternatives(annotation) for m in getattr(a, "__metadata__", ()))
+    return next((mark for mark in marks if isinstance(mark, Role)), Role.DATA)
