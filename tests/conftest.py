@@ -1,12 +1,22 @@
-"""What every test shares: four CPU devices, and the split between the quick and the full run."""
+"""What every test shares: the devices, the options, and a fixture for each implementation."""
 
+import contextlib
 import os
+import shutil
 
 # Each interpreted warpgroup blocks one of XLA's threads; with too few, JAX 0.10 hangs.
 os.environ.setdefault("PJRT_NPROC", "16")
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
+if shutil.which("nvidia-smi"):
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Processes share the GPU.
+else:
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 import jax
+import pytest
+
+from pallas_ops import dispatch
+from tests import support
+from tests.support import gpu_compiler
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -17,6 +27,16 @@ def pytest_addoption(parser):
         action="store_true",
         help="also run the exhaustive sweeps, and the tests that need PyTorch or download a model",
     )
+    parser.addoption(
+        "--architecture",
+        choices=gpu_compiler.GPUS,
+        default=gpu_compiler.architecture,
+        help="the GPU that kernels are compiled for",
+    )
+
+
+def pytest_configure(config):
+    gpu_compiler.architecture = config.getoption("--architecture")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -31,3 +51,34 @@ def pytest_collection_modifyitems(config, items):
             items=[x for x in items if x.get_closest_marker("exhaustive")]
         )
         items[:] = [x for x in items if not x.get_closest_marker("exhaustive")]
+
+
+def _fail_skip_in_ci(report):
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"CI allows no skip: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _fail_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _fail_skip_in_ci((yield))
+
+
+@pytest.fixture(params=dispatch.IMPLEMENTATIONS)
+def implementation(request):
+    """Each implementation's name, which is also the default while the test runs.
+
+    The interpreter detects races. Kernels run on the GPU, or without one their PTX is executed.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(dispatch.default_implementation(request.param))
+        if request.param == "interpret":
+            stack.enter_context(support.interpreting())
+        elif request.param == "mosaic_gpu" and jax.default_backend() != "gpu":
+            stack.enter_context(support.executing_ptx())
+        yield request.param

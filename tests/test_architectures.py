@@ -1,0 +1,30 @@
+"""Reruns the tests marked `every_architecture`, in one process for each other GPU."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pallas_ops.kernels import mosaic
+from tests.support import gpu_compiler
+
+TESTS = Path(__file__).parent
+OTHERS = [
+    name
+    for name in gpu_compiler.GPUS
+    if name != gpu_compiler.architecture
+    and int(name.removeprefix("sm_")) >= mosaic.OLDEST_ARCHITECTURE
+]
+
+
+@pytest.mark.parametrize("architecture", OTHERS)
+def test_kernels_compile_for(architecture, request):
+    gpu_compiler.gpu_devices()  # Skips without the compiler.
+    # Collecting only these files spares each process the imports of all the others.
+    files = [x for x in TESTS.rglob("test_*.py") if "mark.every_" + "architecture" in x.read_text()]
+    options = ["-q", "-m", "every_architecture", "--architecture", architecture]
+    options += ["--full"] if request.config.getoption("--full") else []
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *options, *files]
+    done = subprocess.run(command, cwd=TESTS.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
