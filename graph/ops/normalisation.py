@@ -1,0 +1,405 @@
+"""Normalisation. Statistics are taken in float32 or wider, and the result has the input's dtype."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+import jax.numpy as jnp
+from jax import lax
+
+from ..op import Array, Context, DType, OnnxNode, OnnxOp, Op, Statistic, Weight, canonical
+from .spatial import (
+    Sizes,
+    along_channels,
+    require_float,
+    require_layout,
+    require_positive,
+    require_shape,
+    root,
+    widen,
+)
+
+__all__ = [
+    "LRN",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "BatchNormalization",
+    "GroupNorm",
+    "GroupNormalization",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "InstanceNormalization",
+    "LayerNorm",
+    "LayerNormalization",
+    "LpNormalization",
+    "MeanVarianceNormalization",
+    "RMSNormalization",
+    "RmsNorm",
+]
+
+
+def _moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
+    """The mean and the biased variance, in two passes so that a large mean costs no precision."""
+    require_float(x)
+    mean = jnp.mean(widen(x), axes, keepdims=True)
+    return mean, jnp.mean(jnp.square(widen(x) - mean), axes, keepdims=True)
+
+
+def _standardise(x: Array, mean: Array, variance: Array, eps: float) -> Array:
+    return (widen(x) - mean) * lax.rsqrt(variance + eps)
+
+
+def _affine(y: Array, scale: Array | None, bias: Array | None, dtype: Any) -> Array:
+    y = y if scale is None else y * scale.astype(y.dtype)
+    return (y if bias is None else y + bias.astype(y.dtype)).astype(dtype)
+
+
+def _channel_affine(y: Array, scale: Array | None, bias: Array | None, dtype: Any) -> Array:
+    return _affine(y, along_channels(scale, y), along_channels(bias, y), dtype)
+
+
+def _affine_weights(shape: tuple[int, ...], scale: bool, bias: bool) -> dict[str, Weight]:
+    weights = {"weight": Weight(shape, 1.0)} if scale else {}
+    return weights | ({"bias": Weight(shape, 0.0)} if scale and bias else {})
+
+
+def _axes_from(axis: int, x: Array) -> tuple[int, ...]:
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(f"axis {axis} is out of range for {x.ndim} axes")
+    return tuple(range(axis % x.ndim, x.ndim))
+
+
+class _OverTrailingAxes(Op):
+    normalized_shape: Sizes
+    eps: float = 1e-5
+    elementwise_affine: bool = True
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.normalized_shape
+        return (shape,) if isinstance(shape, int) else shape
+
+    def validate(self) -> None:
+        require_positive(normalized_shape=min(self.shape, default=0))
+
+    def first_axis(self, x: Array) -> int:
+        if x.shape[-len(self.shape) :] != self.shape:
+            raise ValueError(f"needs an input whose shape ends with {self.shape}")
+        return -len(self.shape)
+
+
+class LayerNorm(_OverTrailingAxes):
+    """Standardises the trailing axes, which have `normalized_shape`, then scales and shifts."""
+
+    bias: bool = True
+
+    def weights(self) -> dict[str, Weight]:
+        return _affine_weights(self.shape, self.elementwise_affine, self.bias)
+
+    def apply(self, x: Array, *, context: Context) -> Array:
+        norm = LayerNormalization(self.first_axis(x), self.eps)
+        return norm.apply(x, context.weight("weight"), context.weight("bias"))
+
+
+class RmsNorm(_OverTrailingAxes):
+    """`weight · x / sqrt(mean(x²) + eps)` over the trailing axes, which have `normalized_shape`."""
+
+    def weights(self) -> dict[str, Weight]:
+        return _affine_weights(self.shape, self.elementwise_affine, bias=False)
+
+    def apply(self, x: Array, *, context: Context) -> Array:
+        y = _divide_by_rms(x, self.first_axis(x), self.eps)
+        return _affine(y, context.weight("weight"), None, x.dtype)
+
+
+def _divide_by_rms(x: Array, axis: int, eps: float) -> Array:
+    require_float(x)
+    x = widen(x)
+    return x * lax.rsqrt(jnp.mean(jnp.square(x), _axes_from(axis, x), keepdims=True) + eps)
+
+
+class RMSNormalization(OnnxOp):
+    """`scale · x / sqrt(mean(x²) + epsilon)` over the axes from `axis` on, in `scale`'s dtype."""
+
+    axis: int = -1
+    epsilon: float = 1e-5
+    stash_type: DType = "float32"
+
+    def apply(self, x: Array, scale: Array) -> Array:
+        return _affine(_divide_by_rms(x, self.axis, self.epsilon), scale, None, scale.dtype)
+
+
+class LayerNormalization(OnnxOp):
+    """Standardises the axes from `axis` on, then scales and shifts.
+
+    With `return_statistics`, the mean and the inverse standard deviation follow, as `stash_type`.
+    """
+
+    axis: int = -1
+    epsilon: float = 1e-5
+    stash_type: DType = "float32"
+    return_statistics: bool = False
+
+    @classmethod
+    def from_onnx(cls, node: OnnxNode) -> Op:
+        node.attributes["return_statistics"] = node.num_outputs > 1
+        return super().from_onnx(node)
+
+    def apply(self, x: Array, scale: Array | None = None, bias: Array | None = None) -> Any:
+        mean, variance = _moments(x, _axes_from(self.axis, x))
+        y = _affine(_standardise(x, mean, variance, self.epsilon), scale, bias, x.dtype)
+        if not self.return_statistics:
+            return y
+        stash = canonical(self.stash_type)
+        return y, mean.astype(stash), lax.rsqrt(variance + self.epsilon).astype(stash)
+
+
+def _standardise_groups(x: Array, groups: int, eps: float) -> Array:
+    if x.shape[1] % groups:
+        raise ValueError(f"cannot split {x.shape[1]} channels into {groups} groups")
+    grouped = x.reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
+    return _standardise(grouped, *_moments(grouped, _axes_from(2, grouped)), eps).reshape(x.shape)
+
+
+class GroupNorm(Op):
+    """Standardises each sample's groups of channels, then scales and shifts each channel."""
+
+    num_groups: int
+    num_channels: int
+    eps: float = 1e-5
+    affine: bool = True
+    bias: bool = True
+
+    def validate(self) -> None:
+        require_positive(num_groups=self.num_groups, num_channels=self.num_channels)
+        if self.num_channels % self.num_groups:
+            raise ValueError(
+                f"num_groups ({self.num_groups}) must divide num_channels ({self.num_channels})."
+            )
+
+    def weights(self) -> dict[str, Weight]:
+        return _affine_weights((self.num_channels,), self.affine, self.bias)
+
+    def apply(self, x: Array, *, context: Context) -> Array:
+        require_layout(x, channels=self.num_channels)
+        y = _standardise_groups(x, self.num_groups, self.eps)
+        return _channel_affine(y, context.weight("weight"), context.weight("bias"), x.dtype)
+
+
+class GroupNormalization(OnnxOp):
+    """`GroupNorm` with its scale and bias as inputs: one for each channel, or for each group."""
+
+    num_groups: int
+    epsilon: float = 1e-5
+    stash_type: DType = "float32"
+
+    def validate(self) -> None:
+        require_positive(num_groups=self.num_groups)
+
+    def apply(self, x: Array, scale: Array, bias: Array) -> Array:
+        require_layout(x)
+        y = _standardise_groups(x, self.num_groups, self.epsilon)
+        require_shape("bias", bias, scale.shape)
+        if scale.shape == (self.num_groups,):  # As in opset 18.
+            scale, bias = (jnp.repeat(v, x.shape[1] // self.num_groups) for v in (scale, bias))
+        require_shape("scale", scale, x.shape[1:2])
+        return _channel_affine(y, scale, bias, x.dtype)
+
+
+class InstanceNormalization(OnnxOp):
+    """Standardises each channel of each sample, then scales and shifts it."""
+
+    epsilon: float = 1e-5
+
+    def apply(self, x: Array, scale: Array, bias: Array) -> Array:
+        require_layout(x, channels=scale.size)
+        y = _standardise(x, *_moments(x, _axes_from(2, x)), self.epsilon)
+        return _channel_affine(y, scale, bias, x.dtype)
+
+
+class BatchNormalization(OnnxOp):
+    """Standardises each channel by the given statistics, then scales and shifts it.
+
+    In `training_mode` it uses the batch's statistics, and the updated running mean and variance
+    follow the result. `return_statistics` adds the batch's mean and inverse standard deviation, the
+    last two outputs before opset 14. Without `spatial`, each position has its own statistics.
+    """
+
+    epsilon: float = 1e-5
+    momentum: float = 0.9
+    training_mode: bool = False
+    spatial: bool = True
+    return_statistics: bool = False
+
+    @classmethod
+    def from_onnx(cls, node: OnnxNode) -> Op:
+        if node.version < 14 and node.num_outputs > 1:
+            node.attributes |= {"training_mode": True, "return_statistics": True}
+        return super().from_onnx(node)
+
+    def apply(self, x: Array, scale: Array, bias: Array, mean: Statistic, var: Statistic) -> Any:
+        channels = x[:, None] if x.ndim == 1 else x
+        shape = channels.shape[1:2] if self.spatial else channels.shape[1:]
+        for name, values in {"scale": scale, "bias": bias, "mean": mean, "var": var}.items():
+            require_shape(name, values, shape)
+        if self.training_mode:
+            moments = _moments(channels, (0, *range(1 + len(shape), x.ndim)))
+        else:
+            moments = along_channels(widen(mean), x), along_channels(widen(var), x)
+        y = _standardise(channels, *moments, self.epsilon)
+        y = _channel_affine(y, scale, bias, x.dtype).reshape(x.shape)
+        if not self.training_mode:
+            return y
+        batch_mean, batch_var = (moment.reshape(shape) for moment in moments)
+        statistics = [
+            self.momentum * widen(old) + (1 - self.momentum) * new
+            for old, new in ((mean, batch_mean), (var, batch_var))
+        ]
+        if self.return_statistics:
+            statistics += [batch_mean, lax.rsqrt(batch_var + self.epsilon)]
+        return y, *(statistic.astype(mean.dtype) for statistic in statistics)
+
+
+class _RunningNorm(Op):
+    """A per-channel norm that can keep running statistics, and use them when not training."""
+
+    num_features: int
+    eps: float = 1e-5
+    momentum: float | None = 0.1
+    affine: bool = True
+    track_running_stats: bool = True
+    bias: bool = True
+
+    rank: ClassVar[int]
+    across_batch: ClassVar[bool] = True
+
+    def validate(self) -> None:
+        require_positive(num_features=self.num_features)
+
+    def weights(self) -> dict[str, Weight]:
+        shape = (self.num_features,)
+        weights = _affine_weights(shape, self.affine, self.bias)
+        if self.track_running_stats:
+            weights["running_mean"] = Weight(shape, 0.0, trainable=False)
+            weights["running_var"] = Weight(shape, 1.0, trainable=False)
+            if self.momentum is None:
+                weights["num_batches_tracked"] = Weight((), 0, trainable=False, dtype="int32")
+        return weights
+
+    def apply(self, x: Array, *, context: Context) -> Array:
+        is_flat = self.across_batch and self.rank == 1 and x.ndim == 2
+        require_layout(x, 0 if is_flat else self.rank, self.num_features)
+        require_float(x)
+        if self.track_running_stats and not context.training:
+            mean = along_channels(widen(context.weight("running_mean")), x)
+            variance = along_channels(widen(context.weight("running_var")), x)
+        else:
+            axes = (0,) * self.across_batch + tuple(range(2, x.ndim))
+            count = math.prod(x.shape[axis] for axis in axes)
+            if count == 1:
+                raise ValueError("needs more than one value for each channel to take statistics")
+            mean, variance = _moments(x, axes)
+            if self.track_running_stats and x.size:
+                self._track(context, running_mean=mean, running_var=variance * count / (count - 1))
+        y = _standardise(x, mean, variance, self.eps)
+        return _channel_affine(y, context.weight("weight"), context.weight("bias"), x.dtype)
+
+    def _track(self, context: Context, **statistics: Array) -> None:
+        momentum: Any = self.momentum
+        if momentum is None:  # The plain average of all batches so far.
+            batches = context.weight("num_batches_tracked") + 1
+            context.update("num_batches_tracked", batches)
+            momentum = 1 / batches
+        for name, statistic in statistics.items():
+            old, new = widen(context.weight(name)), statistic.mean(0).ravel()
+            context.update(name, ((1 - momentum) * old + momentum * new).astype(old.dtype))
+
+
+class BatchNorm1d(_RunningNorm):
+    """Standardises each channel of `[N, C]` or `[N, C, L]` over the batch."""
+
+    rank = 1
+
+
+class BatchNorm2d(_RunningNorm):
+    """Standardises each channel of `[N, C, H, W]` over the batch."""
+
+    rank = 2
+
+
+class BatchNorm3d(_RunningNorm):
+    """Standardises each channel of `[N, C, D, H, W]` over the batch."""
+
+    rank = 3
+
+
+class _InstanceNorm(_RunningNorm):
+    momentum: float = 0.1
+    affine: bool = False
+    track_running_stats: bool = False
+
+    across_batch = False
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """Standardises each channel of each sample of `[N, C, L]`."""
+
+    rank = 1
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """Standardises each channel of each sample of `[N, C, H, W]`."""
+
+    rank = 2
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """Standardises each channel of each sample of `[N, C, D, H, W]`."""
+
+    rank = 3
+
+
+class LpNormalization(OnnxOp):
+    """Divides by the L1 or L2 norm along `axis`. Zeros stay zeros."""
+
+    axis: int = -1
+    p: Literal[1, 2] = 2
+
+    def apply(self, x: Array) -> Array:
+        # The result does not depend on the scale, so take out one that could overflow a square.
+        peak = lax.stop_gradient(jnp.max(jnp.abs(widen(x)), self.axis, keepdims=True, initial=0))
+        scaled = widen(x) / jnp.where((peak > 0) & jnp.isfinite(peak), peak, 1)
+        norm = root(jnp.sum(jnp.abs(scaled) ** self.p, self.axis, keepdims=True), self.p)
+        return (scaled / jnp.where(norm == 0, 1, norm)).astype(x.dtype)
+
+
+class MeanVarianceNormalization(OnnxOp):
+    """`(x − mean) / (standard deviation + epsilon)` over `axes`; over all if that is empty."""
+
+    axes: tuple[int, ...] = (0, 2, 3)
+    epsilon: float = 1e-9
+
+    def apply(self, x: Array) -> Array:
+        mean, variance = _moments(x, self.axes or tuple(range(x.ndim)))
+        return ((widen(x) - mean) / (root(variance, 2) + self.epsilon)).astype(x.dtype)
+
+
+class LRN(OnnxOp):
+    """`x / (bias + alpha · mean(x²)) ** beta`, with the mean over `size` neighbouring channels."""
+
+    size: int
+    alpha: float = 1e-4
+    beta: float = 0.75
+    bias: float = 1.0
+
+    def validate(self) -> None:
+        require_positive(size=self.size)
+
+    def apply(self, x: Array) -> Array:
+        require_layout(x)
+        window = (1, self.size) + (1,) * (x.ndim - 2)
+        squares = lax.reduce_window(jnp.square(widen(x)), 0.0, lax.add, window, None, "SAME")
+        divisor = (self.bias + self.alpha / self.size * squares) ** self.beta
+        return (widen(x) / divisor).astype(x.dtype)

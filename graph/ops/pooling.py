@@ -1,0 +1,195 @@
+"""Pooling over windows and over whole images: the shared bodies, and the ONNX kinds."""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..op import Array, OnnxNode, OnnxOp, Op, Static, canonical
+from .spatial import (
+    Window,
+    WindowOp,
+    is_known,
+    require_float,
+    require_layout,
+    require_positive,
+    require_shape,
+    root,
+    widen,
+)
+
+__all__ = [
+    "AveragePool",
+    "GlobalAvgPool",
+    "GlobalLpPool",
+    "GlobalMaxPool",
+    "LpPool",
+    "MaxPool",
+    "MaxUnpool",
+]
+
+
+def _reduce(x: Array, window: Window, identity: Any, combine: Any) -> Array:
+    require_layout(x, window.rank)
+    window.output_sizes(x.shape[2:])
+    return lax.reduce_window(
+        x,
+        np.array(identity, x.dtype),
+        combine,
+        (1, 1, *window.kernel),
+        (1, 1, *window.strides),
+        ((0, 0), (0, 0), *window.pads),
+        window_dilation=(1, 1, *window.dilations),
+    )
+
+
+def sum_pool(x: Array, window: Window, ceil_mode: bool) -> Array:
+    require_float(x)
+    return _reduce(widen(x), window.rounded_up() if ceil_mode else window, 0, lax.add)
+
+
+def average_pool(x: Array, window: Window, ceil_mode: bool, include_pad: bool) -> Array:
+    """What `ceil_mode` adds beyond the padding is never counted."""
+    sums, sizes = sum_pool(x, window, ceil_mode), x.shape[2:]
+    taps = (window.rounded_up() if ceil_mode else window).taps(sizes)
+    counts = []
+    for tap, size, (_, after) in zip(taps, sizes, window.pads, strict=True):
+        counted = tap < size + after if include_pad else (tap >= 0) & (tap < size)
+        counts.append(counted.sum(tuple(range(window.rank))))
+    return sums / functools.reduce(operator.mul, counts)
+
+
+def max_pool(x: Array, window: Window, ceil_mode: bool, return_indices: bool) -> Any:
+    """The maxima and, if asked, where each first occurs in its flattened channel."""
+    window = window.rounded_up() if ceil_mode else window
+    lowest = jnp.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, jnp.integer) else -np.inf
+    # JAX can't differentiate a dilated maximum, so there too the maxima are looked up.
+    if not return_indices and max(window.dilations) == 1:
+        return _reduce(x, window, lowest, lax.max)
+
+    peaks = _reduce(lax.stop_gradient(x), window, lowest, lax.max)
+    kernel_axes, size = tuple(range(2, 2 + window.rank)), math.prod(x.shape[2:])
+    positions = window.patches(jnp.arange(size).reshape(1, 1, *x.shape[2:]), np.iinfo("i").max)
+    patches = window.patches(x)
+    is_peak = (patches == jnp.expand_dims(peaks, kernel_axes)) | jnp.isnan(patches)
+    indices = jnp.min(jnp.where(is_peak, positions, size), kernel_axes)
+    flat_indices = indices.reshape(*x.shape[:2], math.prod(indices.shape[2:]))
+    y = jnp.take_along_axis(x.reshape(*x.shape[:2], size), flat_indices, 2, fill_value=lowest)
+    return (y.reshape(peaks.shape), indices) if return_indices else y.reshape(peaks.shape)
+
+
+def _spatial_axes(x: Array) -> tuple[int, ...]:
+    require_layout(x)
+    return tuple(range(2, x.ndim))
+
+
+class _OnnxPool(WindowOp):
+    ceil_mode: bool = False
+
+    @property
+    def rounds_up(self) -> bool:
+        return self.ceil_mode and not self.pads_to_same
+
+    def validate(self) -> None:
+        if not self.kernel_shape:
+            raise ValueError("kernel_shape is required.")
+        self.stated_window(self.kernel_shape)
+
+
+class MaxPool(_OnnxPool):
+    """The maximum of each window.
+
+    With `return_indices`, their positions in the flattened input follow. The spatial axes are
+    flattened last axis first if `storage_order` is set.
+    """
+
+    storage_order: bool = False
+    return_indices: bool = False
+
+    @classmethod
+    def from_onnx(cls, node: OnnxNode) -> Op:
+        node.attributes["return_indices"] = node.num_outputs > 1
+        return super().from_onnx(node)
+
+    def apply(self, x: Array) -> Any:
+        pooled = max_pool(x, self.window(x, self.kernel_shape), self.rounds_up, self.return_indices)
+        if not self.return_indices:
+            return pooled
+        if is_known(x.size) and x.size > np.iinfo(canonical(np.int64)).max:
+            raise ValueError("the indices do not fit in int32; turn on jax_enable_x64")
+        (y, indices), sizes = pooled, x.shape[2:]
+        if self.storage_order:
+            indices = jnp.arange(math.prod(sizes)).reshape(sizes[::-1]).T.ravel()[indices]
+        channels = jnp.arange(math.prod(x.shape[:2])).reshape(x.shape[:2] + (1,) * len(sizes))
+        return y, channels * math.prod(sizes) + indices
+
+
+class AveragePool(_OnnxPool):
+    """The mean of each window."""
+
+    count_include_pad: bool = False
+
+    def apply(self, x: Array) -> Array:
+        window = self.window(x, self.kernel_shape)
+        return average_pool(x, window, self.rounds_up, self.count_include_pad).astype(x.dtype)
+
+
+class LpPool(_OnnxPool):
+    """The `p`-norm of each window."""
+
+    p: int = 2
+
+    def validate(self) -> None:
+        super().validate()
+        require_positive(p=self.p)
+
+    def apply(self, x: Array) -> Array:
+        window = self.window(x, self.kernel_shape)
+        sums = sum_pool(jnp.abs(widen(x)) ** self.p, window, self.rounds_up)
+        return root(sums, self.p).astype(x.dtype)
+
+
+class MaxUnpool(WindowOp):
+    """Puts `x` at the flat `indices` that `MaxPool` gave, among zeros."""
+
+    def apply(self, x: Array, indices: Array, output_shape: Static | None = None) -> Array:
+        window = self.window(x, self.kernel_shape)
+        require_shape("indices", indices, x.shape)
+        axes = zip(x.shape[2:], window.strides, window.extents, window.pads, strict=True)
+        shape = [*x.shape[:2], *((n - 1) * s + extent - sum(pads) for n, s, extent, pads in axes)]
+        shape = shape if output_shape is None else output_shape.tolist()
+        flat = jnp.zeros(math.prod(shape), x.dtype)
+        return flat.at[indices.ravel()].set(x.ravel()).reshape(shape)
+
+
+class GlobalAvgPool(OnnxOp):
+    """The mean of each channel, with the spatial axes kept at size 1."""
+
+    onnx_name = "GlobalAveragePool"
+
+    def apply(self, x: Array) -> Array:
+        return jnp.mean(x, _spatial_axes(x), keepdims=True)
+
+
+class GlobalMaxPool(OnnxOp):
+    """The maximum of each channel, with the spatial axes kept at size 1."""
+
+    def apply(self, x: Array) -> Array:
+        return jnp.max(x, _spatial_axes(x), keepdims=True)
+
+
+class GlobalLpPool(OnnxOp):
+    """The `p`-norm of each channel, with the spatial axes kept at size 1."""
+
+    p: int = 2
+
+    def validate(self) -> None:
+        require_positive(p=self.p)
+
+    def apply(self, x: Array) -> Array:
+        sums = jnp.sum(jnp.abs(widen(x)) ** self.p, _spatial_axes(x), keepdims=True)
+        return root(sums, self.p).astype(x.dtype)
