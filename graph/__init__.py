@@ -1,1 +1,46 @@
 """An Op IR that compiles to jitted, differentiable JAX functions."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from . import ops
+from .compiler import Model
+from .ir import Graph, Node
+from .op import Context, Op, Static, TensorType, Weight
+from .passes import is_fusable_elementwise
+from .tensor import Edge, Tensor
+from .tracing import Sequential
+from .values import NodeError
+
+if TYPE_CHECKING:
+    from . import nnx as nnx
+    from . import onnx as onnx
+    from .onnx import OnnxError as OnnxError
+    from .onnx import load_onnx as load_onnx
+    from .onnx import save_onnx as save_onnx
+
+# The names that need an extra are left out, so that `import *` works without it.
+__all__ = [
+    "Context",
+    "Edge",
+    "Graph",
+    "Model",
+    "Node",
+    "NodeError",
+    "Op",
+    "Sequential",
+    "Static",
+    "Tensor",
+    "TensorType",
+    "Weight",
+    "is_fusable_elementwise",
+    "ops",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("nnx", "onnx"):
+        return importlib.import_module(f".{name}", __name__)
+    if name in ("OnnxError", "load_onnx", "save_onnx"):
+        return getattr(importlib.import_module(".onnx", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -58,7 +58,7 @@ class Context:
 
     def call(self, op: "Op", *inputs: Value, scope: str | None = None) -> Any:
         """Applies another op. Its weights are those under `scope`: see `nested_weights`."""
-        from .evaluation import apply_op  # Evaluation is built on contexts.
+        from .application import apply_op  # It is built on contexts.
 
         prefix = f"{self.prefix}{scope}." if scope else self.prefix
         return apply_op(op, inputs, dataclasses.replace(self, prefix=prefix))

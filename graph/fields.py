@@ -92,6 +92,8 @@ def bits(value: Any) -> Hashable:
         return array.dtype, array.shape, content
     if isinstance(value, tuple | list):
         return type(value), *map(bits, value)
+    if isinstance(value, slice):
+        return slice, bits((value.start, value.stop, value.step))
     if isinstance(value, dict):
         return dict, bits(list(value.items()))
     if dataclasses.is_dataclass(value) and type(value).__hash__ is None:

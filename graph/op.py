@@ -44,6 +44,7 @@ __all__ = [
     "Context",
     "DType",
     "Fixed",
+    "MaybeStatic",
     "NotConcreteError",
     "OnnxNode",
     "OnnxOp",
@@ -70,6 +71,7 @@ class Role(enum.Enum):
 
     DATA = enum.auto()
     STATIC = enum.auto()
+    MAYBE_STATIC = enum.auto()
     SHAPE_ONLY = enum.auto()
     FIXED = enum.auto()
     STATISTIC = enum.auto()
@@ -77,6 +79,8 @@ class Role(enum.Enum):
 
 #: Needed at trace time (a shape, axes, pads). Arrives as a NumPy array, integers as int64.
 Static = Annotated[np.ndarray, Role.STATIC]
+#: Arrives as a NumPy array if it is known at trace time, else as a JAX array.
+MaybeStatic = Annotated[Any, Role.MAYBE_STATIC]
 #: Only its shape and dtype are read, so the result can be static although this input is not.
 ShapeOnly = Annotated[Array, Role.SHAPE_ONLY]
 #: An ordinary array, but a loaded initializer here is a constant (a quantisation scale).
@@ -160,11 +164,11 @@ class Op:
 
     **Meaning.** `apply` computes the result from JAX arrays, and its signature is the schema:
     optional inputs default to `None`, `*xs` takes any number, and the annotations `Static`,
-    `ShapeOnly`, `Fixed` and `Statistic` give an input its role. A keyword-only `context` parameter
-    asks for a `Context`. Several results are a `tuple`, of which a node may use the first few; a
-    `list` is one result, a sequence. Raise `ValueError` or `TypeError` for bad inputs: the node's
-    name, the op and the input shapes are added to the message. Shapes, dtypes and gradients all
-    follow from `apply`. While recording, the dimensions that it sees may be symbolic.
+    `MaybeStatic`, `ShapeOnly`, `Fixed` and `Statistic` give an input its role. A keyword-only
+    `context` parameter asks for a `Context`. Several results are a `tuple`, of which a node may use
+    the first few; a `list` is one result, a sequence. Raise `ValueError` or `TypeError` for bad
+    inputs: the node's name, the op and the input shapes are added to the message. Shapes, dtypes
+    and gradients all follow from `apply`. While recording, the dimensions it sees may be symbolic.
 
     **Traits** are the class attributes below.
     """
@@ -199,6 +203,15 @@ class Op:
         super().__init_subclass__()
         cls.onnx_name = vars(cls).get("onnx_name")
         dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+        # Arranged so that decorating the class again, out of habit, changes nothing.
+        del cls.__setattr__, cls.__delattr__
+        for method in ("__eq__", "__hash__", "__repr__"):
+            setattr(cls, method, getattr(cls, method))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise dataclasses.FrozenInstanceError(
+            f"{self.kind}: an op is immutable; declare {name!r} as an annotated field."
+        )
 
     def __post_init__(self) -> None:
         for name, annotation in _field_types(type(self)).items():
@@ -329,17 +342,27 @@ def _in_order(op: Op, inputs: Sequence[Any], named: Mapping[str, Any]) -> list[A
     return ordered
 
 
+def _hints(owner: Any) -> dict[str, Any]:
+    """Annotations, in which a name that exists only for type checkers stands for anything."""
+    missing: dict[str, Any] = {}
+    while True:
+        try:
+            return typing.get_type_hints(owner, localns=missing, include_extras=True)
+        except NameError as error:
+            missing[str(error.name)] = Any
+
+
 @functools.cache
 def _field_types(kind: type[Op]) -> dict[str, Any]:
-    hints = typing.get_type_hints(kind)
-    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+    hints = _hints(kind)
+    return {field.name: hints.get(field.name, Any) for field in dataclasses.fields(kind)}
 
 
 @functools.cache
 def _schema(kind: type[Op]) -> Schema:
     if not hasattr(kind, "apply"):
         raise TypeError(f"{kind.__name__} has no apply method.")
-    hints = typing.get_type_hints(kind.apply, include_extras=True)
+    hints = _hints(kind.apply)
     parameters = list(inspect.signature(kind.apply).parameters.values())[1:]
     inputs = [p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
     variadic = any(p.kind is p.VAR_POSITIONAL for p in inputs)

@@ -46,6 +46,10 @@ class NotConcreteError(ValueError):
     """A node needs the value of an array that is being traced."""
 
 
+class NodeError(ValueError, TypeError):
+    """An op refused its inputs. JAX raises either base class for a mismatch, so this is both."""
+
+
 def is_static(value: Value) -> bool:
     return isinstance(value, np.ndarray | np.generic | bool | int | float)
 
@@ -56,6 +60,16 @@ def is_string(value: Value) -> bool:
     if value.dtype == STRING:
         return value.size == 0 or isinstance(value.flat[0], str | bytes)
     return value.dtype.kind in "UST"
+
+
+def is_float(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def spell(dtype: np.dtype | None, shape: tuple[Any, ...] | None) -> str:
+    """A type as messages and tables show it."""
+    name = "string" if dtype == STRING else "unknown" if dtype is None else dtype
+    return f"{name} {'(...)' if shape is None else shape}"
 
 
 def array_module(*values: Value, size: int = 0) -> Any:

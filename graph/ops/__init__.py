@@ -1,6 +1,34 @@
 """Every op kind, one module a family."""
 
 # ruff: noqa: F403
+from ..sources import *
+from .arithmetic import *
+from .attention import *
+from .blocks import *
+from .casts import *
+from .convolution import *
+from .creation import *
+from .detection import *
+from .gates import *
+from .gathering import *
+from .logic import *
+from .maths import *
+from .matrices import *
+from .normalisation import *
+from .onnx_losses import *
+from .packing import *
+from .padding import *
+from .pooling import *
+from .pooling_layers import *
+from .quantisation import *
+from .randomness import *
+from .recurrent import *
+from .reductions import *
+from .resizing import *
+from .sampling import *
+from .searching import *
+from .spectral import *
+from .structure import *
 
 __all__ = [
     name for name, kind in sorted(vars().items()) if isinstance(kind, type) and name[0] != "_"

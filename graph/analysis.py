@@ -1,0 +1,51 @@
+"""Questions about a whole graph. Each is answered in one or two sweeps."""
+
+from .ir import Graph, Node
+from .op import Role
+from .sources import Input, Parameter
+from .tensor import Edge
+
+
+def live_nodes(graph: Graph) -> list[Node]:
+    """The nodes that the outputs depend on, producers first."""
+    order = graph.topological_sort()
+    live = {edge.node for edge in graph.outputs}
+    for index in reversed(order):
+        if index in live:
+            live.update(graph.nodes[index].producers)
+    return [graph.nodes[index] for index in order if index in live]
+
+
+def use_counts(graph: Graph) -> list[int]:
+    """How often each node is read, by other nodes or as an output."""
+    counts = [0] * len(graph.nodes)
+    for edges in (graph.outputs, *(node.inputs for node in graph.nodes)):
+        for edge in filter(None, edges):
+            counts[edge.node] += 1
+    return counts
+
+
+def edges_with_role(node: Node, role: Role) -> list[Edge]:
+    schema, arguments = node.op.schema(), node.inputs[: node.num_arguments]
+    return [edge for i, edge in enumerate(arguments) if edge and schema.role(i) is role]
+
+
+def shape_deciding(graph: Graph) -> set[int]:
+    """The nodes whose values reach a `Static` input through ops that all fold."""
+    nodes = live_nodes(graph)
+    foldable: dict[int, list[int]] = {}  # With the producers whose values each one reads.
+    for node in nodes:
+        if isinstance(node.op, Input | Parameter) or node.op.folds:
+            shape_only = edges_with_role(node, Role.SHAPE_ONLY)
+            read = [edge.node for edge in node.inputs if edge and edge not in shape_only]
+            if all(producer in foldable for producer in read):
+                foldable[node.index] = read
+    needed: set[int] = set()
+    for node in reversed(nodes):
+        needed.update(edge.node for edge in edges_with_role(node, Role.STATIC))
+        for body in node.subgraphs:
+            inner = shape_deciding(body)
+            needed.update(outer.node for outer, index in body.captures.items() if index in inner)
+        if node.index in needed:
+            needed.update(foldable.get(node.index, ()))
+    return needed & foldable.keys()

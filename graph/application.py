@@ -1,0 +1,92 @@
+"""Applying one op: which inputs it gets as NumPy, and what its errors say."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from .context import Context
+from .op import Op, Role
+from .values import (
+    FOLD_LIMIT,
+    NodeError,
+    Value,
+    concrete,
+    is_static,
+    is_string,
+    to_device,
+)
+
+if TYPE_CHECKING:
+    from .ir import Node
+
+
+def apply_op(op: Op, inputs: Sequence[Value], context: Context) -> Any:
+    schema = op.schema()
+    options = {"context": context} if schema.takes_context else {}
+    roles = [schema.role(position) for position in range(len(inputs))]
+    values = [_static(x) if r is Role.STATIC else x for x, r in zip(inputs, roles, strict=True)]
+    if op.runs_on_host:
+        # As device arrays, the results don't make later stretches compile again for each value.
+        return jax.tree.map(to_device, op.apply(*jax.tree.map(concrete, values), **options))
+    data = [x for x, role in zip(values, roles, strict=True) if role is not Role.SHAPE_ONLY]
+    leaves = jax.tree.leaves(data)
+    if op.folds and all(map(_can_fold, leaves)):
+        partners = [x for x in leaves if op.elementwise and not is_string(x)]
+        values = jax.tree.map(lambda x: _as_array(x, partners), values)
+        with np.errstate(all="ignore"):
+            results = op.apply(*values, **options)
+        return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, np.generic) else x, results)
+    values = [
+        jax.tree.map(_as_array, x) if role in (Role.STATIC, Role.MAYBE_STATIC) else to_device(x)
+        for x, role in zip(values, roles, strict=True)
+    ]
+    return op.apply(*values, **options)
+
+
+def apply_node(node: "Node", inputs: Sequence[Value], context: Context) -> tuple[Value, ...]:
+    """A node's results from the values of all its `inputs`. `context` has its own weights."""
+    rest = iter(inputs[node.num_arguments :])
+    if node.num_arguments < len(inputs):
+        weights = {**context.weights, **{name: to_device(next(rest)) for name in node.tied}}
+        captured = {body: [next(rest) for _ in body.captures] for body in node.subgraphs}
+        context = dataclasses.replace(context, weights=weights, captured=captured)
+    return as_tuple(apply_op(node.op, inputs[: node.num_arguments], context))
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return tuple(results) if isinstance(results, tuple) else (results,)
+
+
+def kept_results(node: "Node", results: tuple[Any, ...]) -> tuple[Any, ...]:
+    if len(results) < node.num_outputs:
+        raise ValueError(f"gives {len(results)} results, but the node has {node.num_outputs}")
+    return results[: node.num_outputs or None]
+
+
+def node_error(node: "Node", inputs: Sequence[str], error: Exception) -> NodeError:
+    """`error` with the node's name, its op and what it got."""
+    reason = str(error).removeprefix(f"{node.op.kind}: ").rstrip(".") or type(error).__name__
+    got = f" on {', '.join(inputs)}" if inputs else ""
+    return NodeError(f"{node.name}: {node.op}{got}: {reason}.")
+
+
+def _static(value: Value) -> Value:
+    if value is None:
+        return None
+    array = concrete(value)
+    return array.astype(np.int64) if array.dtype.kind == "i" else array
+
+
+def _can_fold(value: Value) -> bool:
+    return is_string(value) or (is_static(value) and np.size(value) <= FOLD_LIMIT)
+
+
+def _as_array(value: Value, partners: Sequence[Value] = ()) -> Value:
+    """A Python number as an array that doesn't widen its partners. Arrays pass through."""
+    if type(value) not in (bool, int, float):
+        return value
+    dtypes = [x.dtype for x in partners if isinstance(x, np.ndarray) and x.dtype != object]
+    return np.asarray(value, np.result_type(*dtypes, value))

@@ -1,0 +1,249 @@
+"""A graph as pure `init` and `apply` functions.
+
+`apply` traces nodes under `jit` until one needs a real value: a host op, or a `Static` input that
+comes from data. That ends a *stretch*. The value is fetched, and the next stretch starts there.
+Most models are one stretch, and so one XLA program.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import pallas_ops
+
+from .analysis import edges_with_role, shape_deciding
+from .context import Context, key_for
+from .evaluation import Evaluation, Schedule
+from .fields import bits
+from .ir import Graph, Node
+from .op import Role, Weight
+from .passes import prepare_for_compiling
+from .signature import checked_input, for_jit, ordered_inputs, weight_problems
+from .sources import Constant, Input
+from .tensor import Edge
+from .values import (
+    FOLD_LIMIT,
+    NodeError,
+    NotConcreteError,
+    Value,
+    canonical,
+    concrete,
+    is_static,
+    is_string,
+    to_device,
+)
+
+Weights = dict[str, Array]
+
+# An input that decides a shape is compiled in by value, unless it is too large to be a shape.
+_LARGEST_STATIC_INPUT = 64
+
+
+class Model:
+    """A compiled graph. It holds no trained values: `init` and `load` make those."""
+
+    def __init__(self, source: Graph, implementation: str | None = None) -> None:
+        if not source.outputs:
+            raise ValueError("compile: the graph has no outputs; mark them with g.output.")
+        if implementation is not None:
+            with pallas_ops.default_implementation(implementation):  # Checks the name.
+                pass
+        self.implementation = implementation
+        #: The graph that runs, after the compiler's own rewrites.
+        self.graph = prepare_for_compiling(source)
+        #: Every weight of the source, so that a checkpoint doesn't depend on which nodes are dead.
+        self.weights = source.weights()
+        self.input_names = tuple(source.input_names)
+        self.output_names = tuple(source.output_names)
+        self._inputs = [(n, n.op) for n in self.graph.inputs if isinstance(n.op, Input)]
+        self._schedule = Schedule(self.graph)
+        self._shape_deciding = shape_deciding(self.graph)
+        self._large_constants: dict[np.dtype, dict[Edge, Array]] = {}
+        self._stretch = jax.jit(self._trace_stretch, static_argnames=("start", "training"))
+
+    def init(self, key: Array | None = None) -> tuple[Weights, Weights]:
+        """`(params, state)`. A graph that brings its own values, as a loaded one does, needs no key."""
+        return self._split({name: _initial(name, w, key) for name, w in self.weights.items()})
+
+    def load(self, checkpoint: Mapping[str, Any]) -> tuple[Weights, Weights]:
+        """Splits a flat dict of arrays, such as a PyTorch `state_dict`, into `(params, state)`."""
+        arrays = {name: _as_array(checkpoint[name]) for name in self.weights if name in checkpoint}
+        problems = weight_problems(self.weights, arrays) + [
+            f"{name} is not a weight of the model"
+            for name in checkpoint
+            if name not in self.weights and not name.endswith("num_batches_tracked")
+        ]
+        if problems:
+            raise ValueError("\n  ".join(["The checkpoint does not fit the model:", *problems]))
+        return self._split(arrays)
+
+    def apply(
+        self,
+        params: Mapping[str, Array],
+        state: Mapping[str, Array],
+        /,
+        *inputs: Any,
+        training: bool = False,
+        key: Array | None = None,
+    ) -> tuple[Any, Weights]:
+        """`(outputs, state)`: one array, or a tuple for several outputs, and the next state."""
+        if not isinstance(params, Mapping) or not isinstance(state, Mapping):
+            got = f"{type(params).__name__} and {type(state).__name__}"
+            raise TypeError(f"apply: params and state must be dicts, got {got}.")
+        if isinstance(training, jax.core.Tracer):
+            raise TypeError("apply: training must be a Python bool; make it static under jit.")
+        context = Context(bool(training), self.implementation, model_key=key)
+        values = self._input_values(inputs) | self._constants()
+        run = Evaluation(self._schedule, context, {**state, **params}, values)
+        steps = self._schedule.steps
+        position = self._run_stretch(run, 0)
+        while position < len(steps):
+            position += _get_past(run, steps[position])
+            if position == len(steps) or not steps[position].op.runs_on_host:
+                position = self._run_stretch(run, position)
+        outputs = tuple(to_device(run.read(edge)) for edge in self.graph.outputs)
+        return outputs[0] if len(outputs) == 1 else outputs, {**state, **run.updates}
+
+    def __repr__(self) -> str:
+        return f"Model({', '.join(self.input_names)} -> {', '.join(self.output_names)})"
+
+    def _split(self, arrays: Weights) -> tuple[Weights, Weights]:
+        params = {name: x for name, x in arrays.items() if self.weights[name].trainable}
+        return params, {name: x for name, x in arrays.items() if name not in params}
+
+    def _input_values(self, inputs: tuple[Any, ...]) -> dict[Edge, Value]:
+        values, sizes = {}, dict[str, Any]()
+        given = ordered_inputs(self.input_names, inputs)
+        for (node, declared), value in zip(self._inputs, given, strict=True):
+            value = checked_input(node.name, declared, value, sizes)
+            can_be_static = (
+                node.index in self._shape_deciding
+                and not isinstance(value, jax.core.Tracer | list | None)
+                and value.size <= _LARGEST_STATIC_INPUT
+            )
+            values[Edge(node.index)] = (
+                np.array(value) if can_be_static else for_jit(node.name, value)
+            )
+        return values
+
+    def _constants(self) -> dict[Edge, Array]:
+        """Large constants are arguments of the program: as literals they make XLA slow."""
+        if (setting := canonical(int)) not in self._large_constants:
+            constants = {
+                Edge(node.index): node.op.apply()
+                for node in self.graph.nodes
+                if isinstance(node.op, Constant) and node.index not in self._shape_deciding
+            }
+            with jax.ensure_compile_time_eval():
+                self._large_constants[setting] = {
+                    edge: to_device(value)
+                    for edge, value in constants.items()
+                    if np.size(value) > FOLD_LIMIT and value.dtype.itemsize < 8
+                }
+        return self._large_constants[setting]
+
+    def _run_stretch(self, run: Evaluation, start: int) -> int:
+        """Runs as many steps as one program can, and returns the position of the next."""
+        if 0 < start == len(self._schedule.steps):
+            return start
+        run.values = self._schedule.still_needed(run.values, start)
+        # Strings stay outside, or each new text would compile a new program.
+        numbers = {
+            edge: value
+            for edge, value in run.values.items()
+            if not any(map(is_string, jax.tree.leaves(value)))
+        }
+        context = run.context
+        stop, values, updates = _thaw(
+            self._stretch(run.weights, _freeze(numbers), context.model_key, start, context.training)
+        )
+        run.values.update(values)
+        run.updates.update(updates)
+        return stop
+
+    def _trace_stretch(
+        self, weights: Weights, frozen: Any, key: Array | None, start: int, training: bool
+    ) -> Any:
+        if problems := weight_problems(self.graph.weights(), weights):
+            raise ValueError("\n  ".join(["The weights do not fit the model:", *problems]))
+        context = Context(training, self.implementation, model_key=key)
+        run = Evaluation(self._schedule, context, weights, _thaw(frozen))
+        stop = start
+        for node in self._schedule.steps[start:]:
+            if not all(map(run.has, node.inputs)):
+                break
+            try:
+                run.step(node)
+            except NotConcreteError:
+                break
+            stop += 1
+        produced = {edge: value for edge, value in run.values.items() if edge not in frozen}
+        return _freeze((stop, self._schedule.still_needed(produced, stop), run.updates))
+
+
+def _get_past(run: Evaluation, node: Node) -> int:
+    """Gives a node the real values that it needs. Returns 1 if that ran it too, else 0."""
+    try:
+        unknown = [e for e in edges_with_role(node, Role.STATIC) if not is_static(run.read(e))]
+        # A value that has other readers stays traced for them, and keeps its gradient.
+        if unknown and not node.op.runs_on_host and all(_is_exact(run.read(e)) for e in unknown):
+            run.values.update({edge: concrete(run.read(edge)) for edge in unknown})
+            return 0
+        run.step(node)
+        return 1
+    except NotConcreteError:
+        advice = "give it a size, or " if hasattr(node.op, "size") else ""
+        raise NodeError(
+            f"{node.name}: {node.op} needs the values of its inputs, which jit, vmap and scan hide; "
+            f"{advice}call model.apply outside them."
+        ) from None
+
+
+def _is_exact(value: Value) -> bool:
+    return value.dtype.kind in "biu"
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Frozen:
+    """A static value on its way into or out of `jit`, as part of the cache's key."""
+
+    key: Any
+    value: Value = dataclasses.field(compare=False)
+
+
+def _freeze(tree: Any) -> Any:
+    return jax.tree.map(lambda x: _Frozen(bits(x), x) if is_static(x) else x, tree)
+
+
+def _thaw(tree: Any) -> Any:
+    def is_frozen(x: Any) -> bool:
+        return isinstance(x, _Frozen)
+
+    return jax.tree.map(lambda x: x.value if is_frozen(x) else x, tree, is_leaf=is_frozen)
+
+
+def _initial(name: str, weight: Weight, key: Array | None) -> Array:
+    dtype = canonical(weight.dtype)
+    if not callable(weight.init):
+        return to_device(np.broadcast_to(np.asarray(weight.init, weight.dtype), weight.shape))
+    if key is None:
+        raise ValueError(f"init: {name} is drawn at random, so init needs a key.")
+    value = jnp.asarray(weight.init(key_for(key, name), weight.shape, dtype), dtype)
+    if value.shape != weight.shape:
+        raise ValueError(f"init: {name} was made with shape {value.shape}, not {weight.shape}.")
+    return value
+
+
+def _as_array(value: Any) -> Array:
+    """A copy of a checkpoint's entry, so that training its source further doesn't change it."""
+    if isinstance(value, jax.Array):
+        return value
+    if hasattr(value, "detach"):  # A PyTorch tensor: NumPy can't read it in bfloat16.
+        return jnp.array(jnp.from_dlpack(value.detach().cpu().contiguous()).copy())
+    return to_device(np.array(value))

@@ -1,0 +1,114 @@
+"""Evaluating a graph's nodes in order, on real or traced values."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .analysis import live_nodes
+from .application import apply_node, kept_results, node_error
+from .context import Context
+from .ir import Graph, Node
+from .sources import Constant, Input, Parameter
+from .tensor import Edge
+from .values import NotConcreteError, Value, spell
+
+
+class Schedule:
+    """The nodes of a graph that compute something, in the order in which they run."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        sources = Input | Constant | Parameter
+        self.steps = [node for node in live_nodes(graph) if not isinstance(node.op, sources)]
+        self.last_use = {edge: i for i, node in enumerate(self.steps) for edge in node.inputs}
+        self.last_use.update(dict.fromkeys(graph.outputs, len(self.steps)))
+        # Random numbers follow a node's name, which nodes without weights may share.
+        self.streams: dict[int, str] = {}
+        seen: collections.Counter[str] = collections.Counter()
+        for node in self.steps:
+            if node.op.random or node.subgraphs:
+                self.streams[node.index] = f"{node.name}#{seen[node.name]}"
+                seen[node.name] += 1
+
+    def still_needed(self, values: Mapping[Edge, Value], position: int) -> dict[Edge, Value]:
+        return {edge: x for edge, x in values.items() if self.last_use.get(edge, -1) >= position}
+
+
+@dataclasses.dataclass
+class Evaluation:
+    """One run of a schedule: the values so far, and the updates to the model's state."""
+
+    schedule: Schedule
+    context: Context
+    weights: Mapping[str, Array]
+    values: dict[Edge, Value]
+    updates: dict[str, Array] = dataclasses.field(default_factory=dict)
+
+    def has(self, edge: Edge | None) -> bool:
+        if edge is None or edge in self.values:
+            return True
+        return isinstance(self.schedule.graph.nodes[edge.node].op, Constant | Parameter)
+
+    def read(self, edge: Edge | None) -> Value:
+        """Constants and parameters are fetched where they are used, so no stretch returns them."""
+        if edge is None or edge in self.values:
+            return edge and self.values[edge]
+        node = self.schedule.graph.nodes[edge.node]
+        if isinstance(node.op, Constant):
+            return node.op.apply()
+        return node.op.apply(context=self._context_for(node))
+
+    def step(self, node: Node) -> None:
+        inputs = [self.read(edge) for edge in node.inputs]
+        context = self._context_for(node)
+        try:
+            results = kept_results(node, apply_node(node, inputs, context))
+        except NotConcreteError:
+            raise
+        except (ValueError, TypeError, IndexError) as error:
+            raise node_error(node, [_describe(x) for x in inputs], error) from None
+        self.values.update((Edge(node.index, i), result) for i, result in enumerate(results))
+        for local, value in context.updates.items():
+            if name := self._state_name(node, local):
+                self.updates[name] = value.astype(jnp.result_type(self.weights[name]))
+
+    def _context_for(self, node: Node) -> Context:
+        return dataclasses.replace(
+            self.context,
+            name=self.schedule.streams.get(node.index, node.name),
+            weights={local: jnp.asarray(self.weights[n]) for local, n in node.weight_names.items()},
+            updates={},
+        )
+
+    def _state_name(self, node: Node, local: str) -> str | None:
+        """Where a node's update goes: to its own weight, or to the parameter that it is tied to."""
+        if local not in node.tied:
+            return node.weight_names[local]
+        edge = node.inputs[node.num_arguments + node.tied.index(local)]
+        source = self.schedule.graph.nodes[edge.node] if edge else node
+        is_state = isinstance(source.op, Parameter) and not source.op.weight.trainable
+        return source.name if is_state else None
+
+
+def run_subgraph(
+    graph: Graph, inputs: Sequence[Value], captured: Sequence[Value], context: Context
+) -> tuple[Value, ...]:
+    indices = [node.index for node in graph.inputs]
+    if len(inputs) != len(indices):
+        raise ValueError(f"its subgraph takes {len(indices)} inputs, but got {len(inputs)}")
+    edges = map(Edge, [*indices, *graph.captures.values()])
+    values = dict(zip(edges, [*inputs, *captured], strict=True))
+    evaluation = Evaluation(Schedule(graph), context, {}, values)
+    for node in evaluation.schedule.steps:
+        evaluation.step(node)
+    return tuple(map(evaluation.read, graph.outputs))
+
+
+def _describe(value: Value) -> str:
+    if value is None or isinstance(value, list):
+        return "None" if value is None else f"a sequence of {len(value)}"
+    return spell(value.dtype, np.shape(value)) if hasattr(value, "dtype") else repr(value)

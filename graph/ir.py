@@ -1,0 +1,394 @@
+"""Graphs and their nodes."""
+
+import collections
+import contextlib
+import dataclasses
+import heapq
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from .fields import as_dtype
+from .op import Op, Weight
+from .shapes import ShapeInference
+from .sizes import Shape
+from .sources import Constant, Input, Parameter
+from .tensor import Edge, Tensor
+from .values import NodeError, TensorType, is_float, is_string
+
+if TYPE_CHECKING:
+    from .compiler import Model
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """One use of an op.
+
+    `inputs` holds the op's own inputs, with `None` for an absent one, then the tensors that stand
+    for the weights in `tied`, then the values that the op's subgraphs capture.
+    """
+
+    op: Op
+    name: str
+    inputs: tuple[Edge | None, ...]
+    num_arguments: int
+    num_outputs: int
+    #: The name in a checkpoint of each weight that the node owns.
+    weight_names: Mapping[str, str]
+    tied: tuple[str, ...]
+    graph: "Graph" = dataclasses.field(repr=False)
+    index: int = dataclasses.field(repr=False)
+
+    @property
+    def shape(self) -> Shape | None:
+        return Tensor(self.graph, Edge(self.index)).shape
+
+    @property
+    def dtype(self) -> np.dtype | None:
+        return Tensor(self.graph, Edge(self.index)).dtype
+
+    @property
+    def producers(self) -> list[int]:
+        return [edge.node for edge in self.inputs if edge]
+
+    @property
+    def subgraphs(self) -> list["Graph"]:
+        return _subgraphs(self.op)
+
+    def weights(self) -> dict[str, Weight]:
+        """The weights that the node owns, under their names in a checkpoint."""
+        declared = self.op.weights() if self.weight_names else {}
+        return {name: declared[local] for local, name in self.weight_names.items()}
+
+
+class Graph:
+    """Nodes, in the order of recording.
+
+    A `lazy` graph works out shapes only when they are read, and reports a mismatch when it is run.
+    """
+
+    def __init__(self, *, lazy: bool = False) -> None:
+        self.nodes: list[Node] = []
+        self.outputs: list[Edge] = []
+        self.output_names: list[str] = []
+        #: In a subgraph, the `Input` node that stands for each value of the enclosing graph.
+        self.captures: dict[Edge, int] = {}
+        self.parent: Graph | None = None
+        self.lazy = lazy
+        self._inference = ShapeInference()
+        self._types: dict[int, tuple[Any, ...]] = {}
+        self._prefix = ""
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._names: set[str] = set()
+        self._weight_owners: set[str] = set()
+        self._weight_names: set[str] = set()
+
+    # Recording
+
+    def input(self, dtype: Any, shape: Any, name: str | None = None) -> Tensor:
+        """An argument of the model: see `ops.Input`. Scopes don't change its name."""
+        return self.add_node(Input(dtype, shape), [], name=name)
+
+    def constant(self, value: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+        array = np.asarray(value)
+        if array.dtype == object and not is_string(array):
+            raise TypeError(f"An input must be a symbolic tensor, array or number, got {value!r}.")
+        is_weak = dtype is None and type(value) in (int, float)
+        return self.add_node(Constant(array, dtype, weak=is_weak), [], name=name)
+
+    def parameter(
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: Any = "float32",
+        init: Any = None,
+        *,
+        trainable: bool = True,
+    ) -> Tensor:
+        """A free weight: in `params` if it is a trainable float, else in `state`.
+
+        `init` is a number, an array, or a function `(key, shape, dtype)`. Floats default to a
+        normal distribution of deviation 0.02, and other types to zero.
+        """
+        dtype = as_dtype(dtype)
+        if init is None:
+            init = jax.nn.initializers.normal(0.02) if is_float(dtype) else 0
+        if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
+            raise ValueError(f"Parameter {name!r}: shape must hold known sizes, got {shape}.")
+        shape = tuple(map(int, shape))
+        if not callable(init) and np.shape(init) not in ((), shape):
+            raise ValueError(f"Parameter {name!r}: init has shape {np.shape(init)}, not {shape}.")
+        weight = Weight(shape, init, trainable and is_float(dtype), dtype)
+        return self.add_node(Parameter(weight), [], name=name)
+
+    def output(self, *tensors: Tensor, names: Sequence[str] | None = None) -> None:
+        """Marks results of the graph, after any that are marked already."""
+        if not all(isinstance(tensor, Tensor) for tensor in tensors):
+            raise TypeError(f"output: expected symbolic tensors, got {tensors}.")
+        if names is not None and len(names) != len(tensors):
+            raise ValueError(f"output: got {len(names)} names for {len(tensors)} tensors.")
+        self.outputs += [self._edge(tensor) for tensor in tensors]
+        self.output_names += names or [
+            f"{tensor.node.name}:{tensor.edge.result}".removesuffix(":0") for tensor in tensors
+        ]
+
+    def add_node(
+        self,
+        op: Op,
+        inputs: Sequence[Any] = (),
+        *,
+        name: str | None = None,
+        weights: Mapping[str, Any] | None = None,
+        num_outputs: int | None = None,
+    ) -> Any:
+        """Records a node and returns its result, or a tuple of them.
+
+        An input is a tensor, an entry of another node's `inputs`, an array, a number, or `None`
+        for an absent one. `num_outputs` keeps only the first results.
+        """
+        if not isinstance(op, Op):
+            raise TypeError(f"add_node: expected an op such as ops.Relu(), got {op!r}.")
+        counted = self._prefix + op.kind.lower()
+        if name is None:
+            full_name = f"{counted}_{self._counts[counted]}"
+        else:
+            full_name = name if isinstance(op, Input) else self.qualified(name)
+        arguments, tied = _checked_arguments(op, full_name, inputs), weights or {}
+        captured = [Tensor(g.parent or g, edge) for g in _subgraphs(op) for edge in g.captures]
+        weight_names = self._name_weights(op, full_name, tied)
+        values = [*arguments, *tied.values(), *captured]
+        edges = tuple(None if value is None else self._edge(value) for value in values)
+        node = Node(
+            op=op,
+            name=full_name,
+            inputs=edges,
+            num_arguments=len(arguments),
+            num_outputs=num_outputs or 0,
+            weight_names=weight_names,
+            tied=tuple(tied),
+            graph=self,
+            index=len(self.nodes),
+        )
+        types = None
+        if not self.lazy or num_outputs is None:
+            types = self._infer(node) if edges or not self.lazy else None
+            node = dataclasses.replace(node, num_outputs=len(types) if types else 1)
+        self._append(node, types)
+        self._counts[counted] += name is None
+        results = tuple(Tensor(self, Edge(node.index, i)) for i in range(node.num_outputs))
+        return results[0] if len(results) == 1 else results
+
+    def subgraph(self) -> "Graph":
+        """A new graph for an op of this one to hold. It may use this graph's tensors."""
+        body = Graph(lazy=self.lazy)
+        body.parent, body._inference = self, self._inference
+        return body
+
+    @contextlib.contextmanager
+    def name_scope(self, name: str) -> Iterator[None]:
+        """Puts `name` and a dot before the names of the nodes recorded inside."""
+        outer, scope = self._prefix, self.qualified(name)
+        self._names.add(scope)
+        self._prefix = f"{scope}."
+        try:
+            yield
+        finally:
+            self._prefix = outer
+
+    def qualified(self, name: str) -> str:
+        """`name` under the current scope."""
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"A name must be a string that is not empty, got {name!r}.")
+        return self._prefix + name
+
+    def is_taken(self, name: str) -> bool:
+        """Whether the current scope has a node or a scope called `name`."""
+        return self.qualified(name) in self._names
+
+    def _edge(self, value: Any) -> Edge:
+        if isinstance(value, Edge):
+            return value
+        if not isinstance(value, Tensor):
+            return self.constant(value).edge
+        if value.graph is self:
+            return value.edge
+        if self.parent is None:
+            raise ValueError(f"{value} belongs to another graph.")
+        outer = self.parent._edge(value)
+        if outer not in self.captures:
+            node = Node(Input(), value.node.name, (), 0, 1, {}, (), self, len(self.nodes))
+            self.captures[outer] = node.index
+            self.nodes.append(node)
+        return Edge(self.captures[outer])
+
+    def _name_weights(self, op: Op, name: str, tied: Mapping[str, Any]) -> dict[str, str]:
+        declared = op.weights()
+        if unknown := [local for local in tied if local not in declared]:
+            raise ValueError(f"{name}: {op} has no weight {unknown[0]!r}, only {list(declared)}.")
+        names = {local: f"{name}.{local}" if local else name for local in declared}
+        names = {local: full for local, full in names.items() if local not in tied}
+        if names and self.parent:
+            raise ValueError(f"{name}: a subgraph can't own weights; tie them to parameters.")
+        if names and (name in self._weight_owners or self._weight_names & {*names.values()}):
+            raise ValueError(f"{name}: two nodes with weights have this name; rename or scope one.")
+        if isinstance(op, Input) and name in self._names and name in self.input_names:
+            raise ValueError(f"{name}: two inputs have this name.")
+        return names
+
+    def _append(self, node: Node, types: tuple[Any, ...] | None) -> None:
+        self.nodes.append(node)
+        self._names.add(node.name)
+        if node.weight_names:
+            self._weight_owners.add(node.name)
+            self._weight_names.update(node.weight_names.values())
+        if types is not None:
+            self._types[node.index] = types
+
+    # Reading
+
+    @property
+    def inputs(self) -> list[Node]:
+        captured = set(self.captures.values())
+        return [n for n in self.nodes if isinstance(n.op, Input) and n.index not in captured]
+
+    @property
+    def input_names(self) -> list[str]:
+        return [node.name for node in self.inputs]
+
+    def weights(self) -> dict[str, Weight]:
+        """Every weight, under its name in a checkpoint."""
+        return {name: weight for node in self.nodes for name, weight in node.weights().items()}
+
+    def topological_sort(self) -> list[int]:
+        """Node indices, producers first, and otherwise in the order of recording."""
+        return sort_topologically([n.producers for n in self.nodes], [n.name for n in self.nodes])
+
+    def result_types(self, index: int) -> tuple[Any, ...]:
+        """The `TensorType` of each result of a node; a list of them for a sequence."""
+        missing, pending = set(), [index]
+        while pending:
+            if (current := pending.pop()) not in self._types and current not in missing:
+                missing.add(current)
+                pending += self.nodes[current].producers
+        for current in sorted(missing):
+            self._types[current] = self._infer(self.nodes[current])
+        return self._types[index]
+
+    def _infer(self, node: Node) -> tuple[Any, ...]:
+        if self.parent and isinstance(node.op, Input):
+            for outer, index in self.captures.items():
+                if index == node.index:
+                    return (self.parent.result_types(outer.node)[outer.result],)
+        inputs = [edge and self.result_types(edge.node)[edge.result] for edge in node.inputs]
+        try:
+            return self._inference.result_types(node, inputs)
+        except NodeError:
+            if not self.lazy:
+                raise
+            return (TensorType(),) * (node.num_outputs or 1)
+
+    def summary(self) -> str:
+        """A table of the nodes, their shapes and their parameter counts."""
+        from .display import summary
+
+        return summary(self)
+
+    def to_dot(self) -> str:
+        """Graphviz source."""
+        from .display import to_dot
+
+        return to_dot(self)
+
+    def __repr__(self) -> str:
+        return f"Graph({len(self.nodes)} nodes)"
+
+    # Transforming. Passes and the compiler are built on ops, and some ops hold graphs.
+
+    def rewritten(self, changes: Mapping[int, Node | None]) -> "Graph":
+        """A copy in which some nodes are replaced by equivalent ones, or by `None` to drop them."""
+        copy = Graph(lazy=self.lazy)
+        copy.parent, copy._inference = self.parent, self._inference
+        copy._counts, copy._names = self._counts.copy(), self._names.copy()
+        moved: dict[int, int] = {}
+
+        def move(edge: Edge) -> Edge:
+            return Edge(moved[edge.node], edge.result)
+
+        for index in self.topological_sort():
+            if node := changes.get(index, self.nodes[index]):
+                moved[index] = len(copy.nodes)
+                inputs = tuple(edge and move(edge) for edge in node.inputs)
+                node = dataclasses.replace(node, inputs=inputs, graph=copy, index=moved[index])
+                copy._append(node, self._types.get(index))
+        copy.outputs = [move(edge) for edge in self.outputs]
+        copy.output_names = list(self.output_names)
+        copy.captures = {outer: moved[index] for outer, index in self.captures.items()}
+        return copy
+
+    def optimise(self) -> "Graph":
+        """A graph for inference: `Conv2d`, `BatchNorm2d` and `Silu` become `Conv2dBnSilu`."""
+        from .passes import fuse_conv_bn_silu
+
+        return fuse_conv_bn_silu(self)
+
+    optimize = optimise
+
+    def fuse_elementwise_chains(self) -> "Graph":
+        """A graph in which each run of single-input elementwise ops is one `Fused` node."""
+        from .passes import fuse_elementwise_chains
+
+        return fuse_elementwise_chains(self)
+
+    def compile(self, implementation: str | None = None) -> "Model":
+        """The graph as pure `init` and `apply` functions."""
+        from .compiler import Model
+
+        return Model(self, implementation)
+
+
+def sort_topologically(producers: Sequence[Sequence[int]], names: Sequence[str]) -> list[int]:
+    """Indices with producers first, and otherwise in order. A cycle is an error that names it."""
+    if all(source < index for index, sources in enumerate(producers) for source in sources):
+        return list(range(len(producers)))
+    consumers: list[list[int]] = [[] for _ in producers]
+    for index, sources in enumerate(producers):
+        for source in sources:
+            consumers[source].append(index)
+    waiting = [len(sources) for sources in producers]
+    ready, order = [index for index, count in enumerate(waiting) if not count], []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for consumer in consumers[order[-1]]:
+            waiting[consumer] -= 1
+            if not waiting[consumer]:
+                heapq.heappush(ready, consumer)
+    if len(order) == len(producers):
+        return order
+    # Every node that still waits has a producer that waits, so walking back must meet itself.
+    path: dict[int, int] = {}
+    index = next(index for index, count in enumerate(waiting) if count)
+    while index not in path:
+        path[index] = len(path)
+        index = next(source for source in producers[index] if waiting[source])
+    cycle = [index, *reversed(list(path)[path[index] :])]
+    raise ValueError(f"The graph has a cycle: {' -> '.join(names[i] for i in cycle)}.")
+
+
+def _subgraphs(op: Op) -> list[Graph]:
+    return [value for value in vars(op).values() if isinstance(value, Graph)]
+
+
+def _checked_arguments(op: Op, name: str, inputs: Sequence[Any]) -> list[Any]:
+    """`inputs` without absent ones at the end, if their number suits the op."""
+    if isinstance(inputs, Tensor):
+        raise TypeError(f"{name}: inputs must be a list of tensors, got {inputs}.")
+    arguments, schema = list(inputs), op.schema()
+    while len(arguments) > schema.required and arguments[-1] is None:
+        arguments.pop()
+    most = len(arguments) if schema.variadic else len(schema.names)
+    if not schema.required <= len(arguments) <= most:
+        signature = ", ".join(schema.names)
+        raise NodeError(f"{name}: {op.kind} takes ({signature}), but got {len(arguments)} inputs.")
+    return arguments

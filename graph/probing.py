@@ -1,0 +1,153 @@
+"""Shapes that symbolic evaluation can't give, found by trying real sizes.
+
+JAX can't prove that the two halves of a U-Net's skip agree, or that an unknown size splits evenly.
+If some real sizes suit the op, the node is accepted, and only what is the same for all that suit
+it counts as known. If none do, the mismatch is real.
+"""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .op import Op
+from .sizes import ANONYMOUS, Size, holds_sizes, map_sizes
+from .values import TensorType
+
+Results = tuple[Any, ...]
+#: Gives a node's result types from its input types and a value for each unknown size, or raises.
+Attempt = Callable[[Sequence[Any], Callable[[Size], Any]], Results]
+Assignment = dict[Size, int]
+
+_UNKNOWN = Size((ANONYMOUS,))
+_ROUND_SIZE = 960  # Divisible by most strides and split counts.
+_MOST_HINTS = 24  # Bounds the time that a real mismatch takes to report.
+
+
+def probe_sizes(attempt: Attempt, inputs: Sequence[Any], op: Op) -> Results | None:
+    """The result types that hold for the real sizes that suit `op`, or `None` if none do."""
+    sizes = _unknown_sizes(inputs)
+
+    def run(fixed: Assignment) -> Results | None:
+        with contextlib.suppress(Exception):
+            return attempt(inputs, lambda size: fixed.get(size) or size.to_jax())
+        return None
+
+    families = _families(sizes, inputs, op) if sizes else ()
+    family = next((family for family in families if run(family[0])), None)
+    if family is None:
+        return None
+    fixed = dict(family[0])
+    for size in sizes:  # Those that were never the trouble stay symbolic, and keep their names.
+        if run(others := {other: value for other, value in fixed.items() if other != size}):
+            fixed = others
+    trials = [{size: assignment[size] for size in fixed} for assignment in family]
+    return _common([(trial, results) for trial in trials if (results := run(trial))])
+
+
+def probe_values(attempt: Attempt, inputs: Sequence[Any], unknown: list[int]) -> Results | None:
+    """The result types when the `Static` inputs at the positions `unknown` come from data."""
+    if any(not isinstance(size, int) for i in unknown for size in inputs[i].shape):
+        return None
+
+    def filled(fill: Callable[[int, TensorType], Any]) -> list[Any]:
+        return [
+            dataclasses.replace(given, value=np.reshape(fill(i, given), given.shape))
+            if i in unknown
+            else given
+            for i, given in enumerate(inputs)
+        ]
+
+    def symbols(position: int, given: TensorType) -> np.ndarray:
+        names = [f"v{position}_{i}" for i in range(math.prod(given.shape or ()))]
+        return np.array([Size((name,)) for name in names], object)
+
+    if all(inputs[i].dtype.kind in "iu" for i in unknown):
+        with contextlib.suppress(Exception):
+            return attempt(filled(symbols), Size.to_jax)
+    # Any values that the op accepts show the ranks and dtypes of its results.
+    for fill in (np.ones, np.arange):
+        given = filled(lambda _, t, fill=fill: fill(math.prod(t.shape), dtype=t.dtype))
+        for shapes in (given, [_with_sizes(x, 1) if _is_traced(x) else x for x in given]):
+            with contextlib.suppress(Exception):
+                results = attempt(shapes, lambda size: _ROUND_SIZE)
+                return jax.tree.map(lambda result: _with_sizes(result, _UNKNOWN), results)
+    return None
+
+
+def _is_traced(given: Any) -> bool:
+    return isinstance(given, TensorType) and given.value is None
+
+
+def _with_sizes(given: TensorType, size: Any) -> TensorType:
+    return TensorType(given.shape and (size,) * len(given.shape), given.dtype)
+
+
+def _unknown_sizes(inputs: Sequence[Any]) -> list[Size]:
+    found: dict[Size, Size] = {}
+    map_sizes(lambda size: found.setdefault(size, size), inputs)
+    return list(found)
+
+
+def _families(sizes: list[Size], inputs: Sequence[Any], op: Op) -> Iterator[list[Assignment]]:
+    """Groups of assignments, the least constrained first."""
+    types = jax.tree.leaves(inputs)
+    hints = _hints(types, op)
+    large = math.lcm(_ROUND_SIZE, *(hint for hint in hints if hint < 32))
+    values = (large, 2 * large, 8, 3, 2)
+    yield [dict.fromkeys(sizes, value) for value in values]
+    yield [{size: size.evaluate(lambda _, v=value: v) for size in sizes} for value in values]
+    # A size that faces a known one, as the axes of a concatenation or a broadcast do.
+    facing = {
+        a: b
+        for one in types
+        for other in types
+        for a, b in zip(reversed(one.shape), reversed(other.shape), strict=False)
+        if isinstance(a, Size) and isinstance(b, int) and b > 1
+    }
+    yield [{size: facing.get(size, value) for size in sizes} for value in values]
+    for hint in hints:
+        yield [dict.fromkeys(sizes, hint)]
+        for chosen in sizes if len(sizes) > 1 else ():
+            yield [dict.fromkeys(sizes, 1) | {chosen: hint}]
+
+
+def _hints(types: list[TensorType], op: Op) -> list[int]:
+    """The numbers that an op could require an unknown size to be."""
+    shapes = [[size for size in t.shape or () if isinstance(size, int)] for t in types]
+    statics = [np.ravel(t.value).tolist() for t in types if t.value is not None]
+    totals = [
+        total([abs(n) for n in numbers if isinstance(n, int)])
+        for numbers in statics
+        for total in (math.prod, sum)
+    ]
+    quotients = [total // max(math.prod(shape), 1) for total in totals for shape in shapes]
+    weights = [weight.shape for weight in op.weights().values()]
+    numbers = jax.tree.leaves([weights, shapes, quotients, totals, op.settings(), 1, statics])
+    return list(dict.fromkeys(n for n in numbers if type(n) is int and n > 0))[:_MOST_HINTS]
+
+
+def _common(trials: list[tuple[Assignment, Results]]) -> Results:
+    """What all trials agree on. A dimension that follows an unknown size is that size."""
+    assignments = [assignment for assignment, _ in trials]
+
+    def dimension(*found: Any) -> Any:
+        if len(set(found)) == 1:
+            return found[0]
+        followed = (s for s in assignments[0] if tuple(a[s] for a in assignments) == found)
+        return next(followed, _UNKNOWN)
+
+    def merged(*types: TensorType) -> TensorType:
+        first, shapes = types[0], [t.shape for t in types]
+        if None in shapes or len({len(shape or ()) for shape in shapes}) > 1:
+            return TensorType(None, first.dtype)
+        value = first.value if len(types) == 1 and not holds_sizes(first.value) else None
+        return TensorType(tuple(map(dimension, *shapes)), first.dtype, value, first.weak_type)
+
+    if len({jax.tree.structure(results) for _, results in trials}) > 1:
+        return (TensorType(),) * len(trials[0][1])
+    return jax.tree.map(merged, *(results for _, results in trials))

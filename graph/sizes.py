@@ -1,0 +1,92 @@
+"""Sizes that are not known while recording.
+
+JAX's symbolic dimensions nest without bound along a chain of convolutions, and each new one misses
+every cache. So between nodes a size is only a product of symbols, and anything more complicated
+becomes a new symbol. JAX sees one node at a time, with that node's symbols renamed `d0`, `d1`, ...
+"""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from .values import TensorType, is_string
+
+Shape = tuple[int | str | None, ...]
+
+#: Starts the name of a symbol that the user did not name. Alone, it asks for a new symbol.
+ANONYMOUS = "?"
+
+_SCOPE = jax.export.SymbolicScope()
+_PRODUCT = re.compile(r"(?:(\d+)\*)?(d\d+(?:\^\d+)?(?:\*d\d+(?:\^\d+)?)*)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    """`factor` times the product of `symbols`."""
+
+    symbols: tuple[str, ...]
+    factor: int = 1
+
+    def renamed(self, rename: Callable[[str], str]) -> "Size":
+        return Size(tuple(sorted(map(rename, self.symbols))), self.factor)
+
+    def evaluate(self, value_of: Callable[[str], Any]) -> Any:
+        return math.prod(map(value_of, self.symbols), start=self.factor)
+
+    def to_jax(self) -> Any:
+        return self.evaluate(_jax_symbol)
+
+    @property
+    def name(self) -> str | None:
+        is_named = self.factor == len(self.symbols) == 1 and self.symbols[0][:1] != ANONYMOUS
+        return self.symbols[0] if is_named else None
+
+
+@functools.cache
+def _jax_symbol(name: str) -> Any:
+    return jax.export.symbolic_shape(name, scope=_SCOPE)[0]
+
+
+def from_jax(dimension: Any) -> Size:
+    """A symbolic dimension as a product, or else as an anonymous symbol that spells it."""
+    if dimension is None:
+        return Size((ANONYMOUS,))
+    if not jax.export.is_symbolic_dim(dimension):
+        raise TypeError(f"{dimension!r} is not a size")
+    if not (match := _PRODUCT.fullmatch(str(dimension))):
+        return Size((f"{ANONYMOUS}{dimension}",))
+    powers = (term.partition("^") for term in match[2].split("*"))
+    symbols = [symbol for symbol, _, power in powers for _ in range(int(power or 1))]
+    return Size(tuple(sorted(symbols)), int(match[1] or 1))
+
+
+def holds_sizes(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == object and not is_string(value)
+
+
+def map_sizes(function: Callable[[Any], Any], types: Any) -> Any:
+    """`types`, or any nest of them, with `function` applied to each size that is not an int."""
+    if isinstance(types, list | tuple):
+        return type(types)(map_sizes(function, item) for item in types)
+    if types is None or types.shape is None:
+        return types
+
+    def mapped(size: Any) -> Any:
+        return int(size) if isinstance(size, int | np.integer) else function(size)
+
+    shape, value = tuple(map(mapped, types.shape)), types.value
+    if holds_sizes(value):
+        sizes = [mapped(size) for size in value.flat]
+        dtype = np.int64 if all(isinstance(size, int) for size in sizes) else object
+        value = np.fromiter(sizes, dtype, len(sizes)).reshape(value.shape)
+    return TensorType(shape, types.dtype, value, types.weak_type)
+
+
+def readable_shape(shape: tuple[Any, ...] | None) -> Shape | None:
+    return shape and tuple(size.name if isinstance(size, Size) else size for size in shape)

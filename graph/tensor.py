@@ -1,0 +1,167 @@
+"""Symbolic tensors: handles on the results of nodes, with Python's operators."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from .sizes import Shape, readable_shape
+from .sources import Input
+from .values import STRING, TensorType, canonical, spell
+
+if TYPE_CHECKING:
+    from .ir import Graph, Node
+
+
+class Edge(NamedTuple):
+    """The index of a producer, and which of its results."""
+
+    node: int
+    result: int = 0
+
+
+def _ops() -> Any:
+    from . import ops  # Some ops hold graphs, which are made of tensors.
+
+    return ops
+
+
+def _operator(kind: str, *, reflected: bool = False) -> Callable[..., "Tensor"]:
+    def record(*operands: Any) -> "Tensor":
+        return getattr(_ops(), kind)()(*(reversed(operands) if reflected else operands))
+
+    return record
+
+
+def _logical(kind: str) -> Callable[..., "Tensor"]:
+    def record(x: "Tensor", *others: Any) -> "Tensor":
+        return _operator(kind if x.dtype == bool else f"Bitwise{kind}")(x, *others)
+
+    return record
+
+
+def _is_exact(operand: Any) -> bool:
+    dtype = operand.dtype if isinstance(operand, Tensor) else np.asarray(operand).dtype
+    return dtype is not None and dtype.kind in "biu"
+
+
+def _true_divide(a: Any, b: Any) -> "Tensor":
+    if _is_exact(a) and _is_exact(b):  # `Div` is ONNX's, which truncates integers.
+        a, b = (x.astype(canonical(float)) if isinstance(x, Tensor) else x for x in (a, b))
+    return _ops().Div()(a, b)
+
+
+def _floor_divide(a: Any, b: Any) -> "Tensor":
+    quotient = _ops().Div()(a - a % b, b)
+    return quotient if _is_exact(quotient) else _ops().Round()(quotient)
+
+
+class Tensor:
+    """One result of a node. It has a shape and a dtype, but no values."""
+
+    __slots__ = ("edge", "graph")
+    __array_ufunc__ = None  # Makes `array + tensor` come here.
+
+    def __init__(self, graph: "Graph", edge: Edge) -> None:
+        self.graph = graph
+        self.edge = edge
+
+    @property
+    def node(self) -> "Node":
+        return self.graph.nodes[self.edge.node]
+
+    @property
+    def _type(self) -> TensorType:
+        result = self.graph.result_types(self.edge.node)[self.edge.result]
+        return result if isinstance(result, TensorType) else TensorType()
+
+    @property
+    def shape(self) -> Shape | None:
+        """An unknown size reads as its name, or as `None`. So does a shape of unknown rank."""
+        return readable_shape(self._type.shape)
+
+    @property
+    def dtype(self) -> np.dtype | None:
+        dtype = self._type.dtype
+        is_as_declared = dtype is None or dtype == STRING or isinstance(self.node.op, Input)
+        return dtype if is_as_declared else canonical(dtype)
+
+    @property
+    def ndim(self) -> int | None:
+        return None if self.shape is None else len(self.shape)
+
+    @property
+    def T(self) -> "Tensor":
+        return self.transpose()
+
+    def astype(self, dtype: Any) -> "Tensor":
+        return _ops().Cast(dtype)(self)
+
+    def reshape(self, *shape: Any) -> "Tensor":
+        """As ONNX's `Reshape`: -1 is worked out, and 0 keeps the size of that axis."""
+        sizes = shape[0] if len(shape) == 1 else shape
+        if not isinstance(sizes, Tensor):
+            sizes = np.atleast_1d(sizes)
+            if sizes.size and sizes.dtype.kind not in "iu":
+                raise TypeError(f"reshape: sizes must be ints, got {shape}; use -1 or 0.")
+            sizes = sizes.astype(np.int64)
+        return _ops().Reshape()(self, sizes)
+
+    def transpose(self, *axes: Any) -> "Tensor":
+        return _ops().Transpose(tuple(np.ravel(axes)) or None)(self)
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        parts = key if isinstance(key, tuple) else (key,)
+        is_array = [isinstance(p, Tensor | np.ndarray | jnp.ndarray | list | tuple) for p in parts]
+        arrays = [part for part, flag in zip(parts, is_array, strict=True) if flag]
+        index = _ops().Index
+        pattern = [index.ARRAY if flag else p for p, flag in zip(parts, is_array, strict=True)]
+        return index(pattern)(self, *arrays)
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        if not self.shape or not isinstance(self.shape[0], int):
+            raise TypeError(f"{self} has no known length to iterate over.")
+        return (self[row] for row in range(self.shape[0]))
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"{self} has no value while it is recorded; use ops.Where or ops.If.")
+
+    def __eq__(self, other: Any) -> Any:
+        return NotImplemented if other is None else _ops().Equal()(self, other)
+
+    def __ne__(self, other: Any) -> Any:
+        return NotImplemented if other is None else ~(self == other)
+
+    def __truediv__(self, other: Any) -> "Tensor":
+        return _true_divide(self, other)
+
+    def __rtruediv__(self, other: Any) -> "Tensor":
+        return _true_divide(other, self)
+
+    def __floordiv__(self, other: Any) -> "Tensor":
+        return _floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Any) -> "Tensor":
+        return _floor_divide(other, self)
+
+    def __pos__(self) -> "Tensor":
+        return self
+
+    __hash__ = object.__hash__
+    __add__, __radd__ = _operator("Add"), _operator("Add", reflected=True)
+    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
+    __mul__, __rmul__ = _operator("Mul"), _operator("Mul", reflected=True)
+    __mod__, __rmod__ = _operator("Mod"), _operator("Mod", reflected=True)
+    __pow__, __rpow__ = _operator("Pow"), _operator("Pow", reflected=True)
+    __matmul__, __rmatmul__ = _operator("MatMul"), _operator("MatMul", reflected=True)
+    __lt__, __le__ = _operator("Less"), _operator("LessOrEqual")
+    __gt__, __ge__ = _operator("Greater"), _operator("GreaterOrEqual")
+    __neg__, __abs__ = _operator("Neg"), _operator("Abs")
+    __and__ = __rand__ = _logical("And")
+    __or__ = __ror__ = _logical("Or")
+    __xor__ = __rxor__ = _logical("Xor")
+    __invert__ = _logical("Not")
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.node.name!r}, {spell(self.dtype, self.shape)})"
