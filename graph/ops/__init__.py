@@ -2,16 +2,24 @@
 
 # ruff: noqa: F403
 from ..sources import *
+from .activations import *
 from .arithmetic import *
 from .attention import *
 from .blocks import *
 from .casts import *
+from .classical import *
+from .control_flow import *
+from .composite import *
 from .convolution import *
 from .creation import *
+from .cross_entropy import *
+from .dense import *
 from .detection import *
 from .gates import *
 from .gathering import *
+from .images import *
 from .logic import *
+from .masked import *
 from .maths import *
 from .matrices import *
 from .normalisation import *
@@ -27,8 +35,12 @@ from .reductions import *
 from .resizing import *
 from .sampling import *
 from .searching import *
+from .sequences import *
+from .softmax import *
 from .spectral import *
+from .strings import *
 from .structure import *
+from .training import *
 
 __all__ = [
     name for name, kind in sorted(vars().items()) if isinstance(kind, type) and name[0] != "_"

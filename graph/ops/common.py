@@ -1,0 +1,60 @@
+"""Checks and conversions that the ONNX tensor ops share."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..op import Array, OnnxNode, OnnxOp, Op, Value
+from .folding import dtype_of
+
+
+class CountsOutputs(OnnxOp):
+    """An op with a `num_outputs` field, which a loaded node sets by the outputs that it names."""
+
+    @classmethod
+    def from_onnx(cls, node: OnnxNode) -> Op:
+        node.attributes.setdefault("num_outputs", node.num_outputs)
+        return super().from_onnx(node)
+
+
+def first(results: tuple[Value, ...], count: int) -> Value:
+    """The first `count` results, or the first alone."""
+    if not 1 <= count <= len(results):
+        raise ValueError(f"num_outputs must be from 1 to {len(results)}, got {count}")
+    return results[:count] if count > 1 else results[0]
+
+
+def is_float(x: Value) -> bool:
+    return jnp.issubdtype(dtype_of(x), jnp.floating)
+
+
+def is_integer(x: Value) -> bool:
+    return jnp.issubdtype(dtype_of(x), jnp.integer)
+
+
+def widened(x: Array) -> Array:
+    """`x` as float32, unless it is float64."""
+    return x if x.dtype == np.float64 else x.astype(np.float32)
+
+
+def scalar(value: np.ndarray, name: str) -> Any:
+    """The one element of a static input."""
+    if value.size != 1:
+        raise ValueError(f"{name} must be one number, got shape {value.shape}")
+    return value.item()
+
+
+def integers(value: np.ndarray, name: str) -> list[Any]:
+    """The elements of a static input that lists sizes or axes."""
+    if value.ndim > 1 or not (is_integer(value) or value.size == 0):
+        raise ValueError(f"{name} must be a list of integers, got {value.tolist()}")
+    return value.reshape(-1).tolist()
+
+
+def given_axes(field: int | tuple[int, ...] | None, value: np.ndarray | None) -> list[int] | None:
+    """Axes, which older opsets hold in an attribute and newer ones in an input."""
+    if field is not None and value is not None:
+        raise ValueError("axes is given both to the constructor and as an input")
+    axes = value if field is None else np.array(field)
+    return None if axes is None else integers(axes, "axes")

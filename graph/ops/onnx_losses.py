@@ -1,0 +1,79 @@
+"""ONNX's two losses, on scores `[N, classes, ...]` and labels `[N, ...]`."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+import pallas_ops
+
+from ..op import Array, Context, Fixed, OnnxOp, Value
+from .common import CountsOutputs, first, is_integer, widened
+
+__all__ = ["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"]
+
+
+class ClassLoss(OnnxOp):
+    """A loss for each label that isn't `ignore_index`, times the weight of its class.
+
+    The mean divides by the sum of those weights, and is 0 if nothing is kept. A kept label that is
+    not a class gives NaN.
+    """
+
+    reduction: Literal["mean", "sum", "none"] = "mean"
+    ignore_index: int | None = None
+
+    def check(self, scores: Array, labels: Array, weights: Array | None) -> None:
+        if scores.ndim < 2 or labels.shape != scores.shape[:1] + scores.shape[2:]:
+            raise ValueError("labels must have the shape of the scores without their axis 1")
+        if not is_integer(labels):
+            raise TypeError(f"labels must be integers, got {labels.dtype}")
+        if weights is not None and weights.shape != scores.shape[1:2]:
+            raise ValueError(f"weights has shape {weights.shape}, not {scores.shape[1:2]}")
+
+
+class NegativeLogLikelihoodLoss(ClassLoss):
+    """Minus the log-probability of each label."""
+
+    def apply(self, log_probs: Array, labels: Array, weights: Fixed | None = None) -> Array:
+        self.check(log_probs, labels, weights)
+        kept = jnp.ones(labels.shape, bool)
+        limits = jnp.iinfo(labels.dtype)
+        if self.ignore_index is not None and limits.min <= self.ignore_index <= limits.max:
+            kept = labels != self.ignore_index
+        # A negative label must not count from the end: past the end, it reads as NaN.
+        classes = jnp.where(labels < 0, log_probs.shape[1], labels.astype(int))
+        picked = widened(jnp.take_along_axis(log_probs, classes[:, None], axis=1)[:, 0])
+        factors = jnp.where(kept, 1 if weights is None else weights[classes], 0).astype(
+            picked.dtype
+        )
+        losses = factors * jnp.where(kept, -picked, 0)
+        if self.reduction != "none":
+            total = factors.sum() if self.reduction == "mean" else 1
+            losses = losses.sum() / jnp.where(total == 0, 1, total)
+        return losses.astype(log_probs.dtype)
+
+
+class SoftmaxCrossEntropyLoss(ClassLoss, CountsOutputs):
+    """The cross-entropy of logits. With `num_outputs=2`, their log-probabilities follow."""
+
+    num_outputs: int = 1
+
+    has_kernel = True
+
+    def apply(
+        self, scores: Array, labels: Array, weights: Fixed | None = None, *, context: Context
+    ) -> Value:
+        self.check(scores, labels, weights)
+        loss = pallas_ops.cross_entropy(
+            jnp.moveaxis(scores, 1, -1),
+            labels,
+            reduction=self.reduction,
+            ignore_index=self.ignore_index,
+            class_weights=weights,
+            implementation=context.implementation,
+        )
+        log_probs = None
+        if self.num_outputs > 1:
+            log_probs = jax.nn.log_softmax(widened(scores), axis=1).astype(scores.dtype)
+        return first((loss.astype(scores.dtype), log_probs), self.num_outputs)

@@ -1,0 +1,159 @@
+"""Linear quantisation, and matrix products of quantised tensors."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from numpy.lib.array_utils import normalize_axis_index
+
+from ..op import Array, DType, Fixed, OnnxOp, canonical
+from .casts import convert
+from .common import is_integer, widened
+
+__all__ = [
+    "DequantizeLinear",
+    "DynamicQuantizeLinear",
+    "MatMulInteger",
+    "QLinearMatMul",
+    "QuantizeLinear",
+]
+
+
+def _divide(x: Array, scale: Any) -> Array:
+    """`x / scale`. XLA would multiply by the reciprocal, which moves ties to other integers."""
+    return x / lax.optimization_barrier(jnp.broadcast_to(jnp.asarray(scale, x.dtype), x.shape))
+
+
+def to_codes(x: Array, zero_point: Array) -> Array:
+    """`round(x) + zero_point`, saturated to the integer type of `zero_point`."""
+    limits = jnp.iinfo(zero_point.dtype)
+    shifted = jnp.round(widened(x)) + zero_point.astype(np.float32)
+    return jnp.clip(shifted, limits.min, limits.max).astype(zero_point.dtype)
+
+
+class Granular(OnnxOp):
+    """An op with a scale and a zero point for the tensor, or each slice or block along `axis`."""
+
+    axis: int = 1
+    block_size: int = 0
+    output_dtype: DType | None = None
+
+    def spread(self, parameter: Array, x: Array, name: str) -> Array:
+        """A scale or a zero point in a form that broadcasts to `x`."""
+        if parameter.size == 1:
+            return parameter.reshape(())
+        axis = normalize_axis_index(self.axis, x.ndim)
+        length, after = x.shape[axis], x.shape[axis + 1 :]
+        blocks = -(-length // max(self.block_size, 1))
+        needed = (*x.shape[:axis], blocks, *after) if self.block_size else (length,)
+        if parameter.shape != needed:
+            raise ValueError(f"{name} has shape {parameter.shape}, but must be {needed} or ()")
+        if not self.block_size:
+            return parameter.reshape(length, *[1] * len(after))
+        return lax.slice_in_dim(jnp.repeat(parameter, self.block_size, axis), 0, length, axis=axis)
+
+
+class QuantizeLinear(Granular):
+    """`x / scale + zero_point`, rounded and saturated.
+
+    The result has the dtype of `zero_point`, or else `output_dtype`, or else uint8. The division is
+    in the dtype `precision`, by default that of `scale`.
+    """
+
+    saturate: bool = True
+    precision: DType | None = None
+
+    differentiable = False
+
+    def apply(self, x: Array, scale: Fixed, zero_point: Fixed | None = None) -> Array:
+        if zero_point is None:
+            zero_point = jnp.zeros((), self.output_dtype or np.uint8)
+        if zero_point.dtype != (self.output_dtype or zero_point.dtype):
+            raise TypeError(f"zero_point is {zero_point.dtype}, not {self.output_dtype}")
+        is_usable = scale.dtype in (np.float16, jnp.bfloat16, np.float64)
+        precision = canonical(self.precision or (scale.dtype if is_usable else np.float32))
+        scaled = _divide(x.astype(precision), self.spread(scale, x, "scale"))
+        zero_point = self.spread(zero_point, x, "zero_point")
+        if is_integer(zero_point):
+            return to_codes(scaled, zero_point)
+        shift = widened(zero_point)
+        shifted = jnp.where(shift == 0, scaled, scaled + shift)  # Adding 0 would lose -0.0.
+        return convert(shifted, zero_point.dtype, self.saturate)
+
+
+class DequantizeLinear(Granular):
+    """`(x - zero_point) * scale`, as `output_dtype`, by default the dtype of `scale`."""
+
+    def apply(self, x: Array, scale: Fixed, zero_point: Fixed | None = None) -> Array:
+        values = widened(x)
+        if zero_point is not None:
+            values -= widened(self.spread(zero_point, x, "zero_point"))
+        values *= widened(self.spread(scale, x, "scale"))
+        return values.astype(canonical(self.output_dtype or scale.dtype))
+
+
+class DynamicQuantizeLinear(OnnxOp):
+    """`x` as uint8 over its own range, widened to hold 0, and the scale and zero point used."""
+
+    differentiable = False
+
+    def apply(self, x: Array) -> tuple[Array, Array, Array]:
+        low, high = x.min(initial=0), x.max(initial=0)
+        scale = jnp.where(low == high, 1, _divide(high - low, 255))
+        zero_point = to_codes(-low / scale, jnp.uint8(0))
+        return to_codes(_divide(x, scale), zero_point), scale, zero_point
+
+
+def _by_row(parameter: Array) -> Array:
+    """A parameter of the left operand, which has one for each row if it has several."""
+    if parameter.size == 1:
+        return parameter.reshape(())
+    return parameter[:, None] if parameter.ndim == 1 else parameter
+
+
+def _centred(x: Array, zero_point: Array | None) -> Array:
+    dtype = np.int32 if is_integer(x) else np.float32
+    return x.astype(dtype) if zero_point is None else x.astype(dtype) - zero_point.astype(dtype)
+
+
+class MatMulInteger(OnnxOp):
+    """`(a - a_zero_point) @ (b - b_zero_point)` in int32.
+
+    A zero point is one number, or one for each row of `a` or column of `b`.
+    """
+
+    differentiable = False
+
+    def apply(
+        self,
+        a: Array,
+        b: Array,
+        a_zero_point: Fixed | None = None,
+        b_zero_point: Fixed | None = None,
+    ) -> Array:
+        rows = None if a_zero_point is None else _by_row(a_zero_point)
+        return _centred(a, rows) @ _centred(b, b_zero_point)
+
+
+class QLinearMatMul(OnnxOp):
+    """A matrix product from quantised operands to a quantised result."""
+
+    differentiable = False
+
+    def apply(
+        self,
+        a: Array,
+        a_scale: Fixed,
+        a_zero_point: Fixed,
+        b: Array,
+        b_scale: Fixed,
+        b_zero_point: Fixed,
+        y_scale: Fixed,
+        y_zero_point: Fixed,
+    ) -> Array:
+        sums = MatMulInteger().apply(a, b, a_zero_point, b_zero_point)
+        scaled = sums * _divide(widened(_by_row(a_scale)) * b_scale, _by_row(y_scale))
+        if is_integer(y_zero_point):
+            return to_codes(scaled, _by_row(y_zero_point))
+        return convert(scaled + widened(_by_row(y_zero_point)), y_zero_point.dtype)

@@ -1,0 +1,193 @@
+"""Reductions, and running reductions along an axis. Half types accumulate in float32."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from ..op import Array, OnnxOp, Static, Value
+from .common import given_axes, is_float, scalar, widened
+from .folding import fold
+
+__all__ = [
+    "CumProd",
+    "CumSum",
+    "LogCumSumExp",
+    "ReduceL1",
+    "ReduceL2",
+    "ReduceLogSum",
+    "ReduceLogSumExp",
+    "ReduceMax",
+    "ReduceMean",
+    "ReduceMin",
+    "ReduceProd",
+    "ReduceSum",
+    "ReduceSumSquare",
+]
+
+Axes = tuple[int, ...]
+
+
+def _accumulate(function: Callable[[Any, Value], Value], x: Value) -> Value:
+    """`function(xp, x)` in at least float32, and its result in the dtype of `x`."""
+
+    def run(xp: Any, x: Value) -> Value:
+        x = xp.asarray(x)
+        return xp.asarray(function(xp, widened(x) if is_float(x) else x), x.dtype)
+
+    return fold(run, x)
+
+
+class Reduce(OnnxOp):
+    """Reduces `axes`: all of them if there are none, unless `noop_with_empty_axes`."""
+
+    axes: int | tuple[int, ...] | None = None
+    keepdims: bool = True
+    noop_with_empty_axes: bool = False
+
+    folds = True
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        raise NotImplementedError
+
+    def apply(self, x: Array, axes: Static | None = None) -> Array:
+        rank = np.ndim(x)
+        default = range(0 if self.noop_with_empty_axes else rank)
+        chosen = normalize_axis_tuple(given_axes(self.axes, axes) or default, rank, "axes")
+        kept = chosen if self.keepdims else ()
+        return _accumulate(lambda xp, x: xp.expand_dims(self.reduce(xp, x, chosen), kept), x)
+
+
+class ReduceSum(Reduce):
+    """The sum."""
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        return x.sum(axes)
+
+
+class ReduceProd(Reduce):
+    """The product."""
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        return x.prod(axes)
+
+
+class ReduceMean(Reduce):
+    """The mean. That of integers is rounded toward zero."""
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        total, count = x.sum(axes), math.prod(x.shape[axis] for axis in axes)
+        return total / count if is_float(x) else xp.sign(total) * (xp.abs(total) // count)
+
+
+def _extremes(x: Value) -> tuple[Any, Any]:
+    """The least and greatest values of the dtype, which an empty reduction gives."""
+    if x.dtype == bool:
+        return False, True
+    least, greatest = (-np.inf, np.inf) if is_float(x) else ((i := jnp.iinfo(x.dtype)).min, i.max)
+    return x.dtype.type(least), x.dtype.type(greatest)
+
+
+class ReduceMax(Reduce):
+    """The greatest element."""
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        return xp.max(x, axes, initial=_extremes(x)[0] if 0 in x.shape else None)
+
+
+class ReduceMin(Reduce):
+    """The least element."""
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        return xp.min(x, axes, initial=_extremes(x)[1] if 0 in x.shape else None)
+
+
+class ReduceL1(Reduce):
+    """The sum of absolute values."""
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        return xp.abs(x).sum(axes)
+
+
+class ReduceSumSquare(Reduce):
+    """The sum of squares."""
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        return xp.square(x).sum(axes)
+
+
+class ReduceL2(Reduce):
+    """The Euclidean norm. Its gradient at zero is zero."""
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        total = xp.square(x if is_float(x) else x.astype(float)).sum(axes)
+        return xp.where(total == 0, 0, xp.sqrt(xp.where(total == 0, 1, total)))
+
+
+class ReduceLogSum(Reduce):
+    """The logarithm of the sum."""
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        return xp.log(x.sum(axes))
+
+
+class ReduceLogSumExp(Reduce):
+    """`log(sum(exp(x)))`, without overflow."""
+
+    folds = False
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        return jax.nn.logsumexp(widened(x), axes)
+
+
+class Cumulative(OnnxOp):
+    """A running reduction along `axis`, by default 0.
+
+    `exclusive` leaves each element out of its own result, and `reverse` runs from the end.
+    """
+
+    exclusive: bool = False
+    reverse: bool = False
+
+    folds = True
+
+    def run(self, function: str, neutral: int, x: Value, axis: np.ndarray | None) -> Value:
+        along = normalize_axis_index(0 if axis is None else scalar(axis, "axis"), np.ndim(x))
+
+        def accumulate(xp: Any, x: Value) -> Value:
+            y = getattr(xp, function)(xp.flip(x, along) if self.reverse else x, along)
+            if self.exclusive:
+                start = xp.full_like(y, neutral, shape=(*y.shape[:along], 1, *y.shape[along + 1 :]))
+                y = xp.concatenate([start, y], along)[*[slice(None)] * along, :-1]
+            return xp.flip(y, along) if self.reverse else y
+
+        return _accumulate(accumulate, x)
+
+
+class CumSum(Cumulative):
+    """The running sum."""
+
+    def apply(self, x: Array, axis: Static | None = None) -> Array:
+        return self.run("cumsum", 0, x, axis)
+
+
+class CumProd(Cumulative):
+    """The running product."""
+
+    def apply(self, x: Array, axis: Static | None = None) -> Array:
+        return self.run("cumprod", 1, x, axis)
+
+
+class LogCumSumExp(OnnxOp):
+    """`log(cumsum(exp(x)))` along `axis`, without overflow."""
+
+    axis: int = 0
+
+    def apply(self, x: Array) -> Array:
+        axis = normalize_axis_index(self.axis, x.ndim)
+        return lax.cumlogsumexp(widened(x), axis).astype(x.dtype)
