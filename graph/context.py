@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_ops import Implementation
+
 from .values import Value
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ class Context:
 
     training: bool = False
     #: What was given to `compile`: `None`, or an implementation of `pallas_ops`.
-    implementation: str | None = None
+    implementation: Implementation | None = None
     name: str = ""
     model_key: Array | None = None
     weights: Mapping[str, Array] = dataclasses.field(default_factory=dict)
@@ -82,6 +84,10 @@ class Context:
         That is in its reference form, which XLA fuses into its neighbours, unless the model names
         an implementation and there is a kernel for the operands' dtype.
         """
-        dtype = jnp.result_type(*(operand for operand in operands if operand is not None))
-        named = self.implementation if dtype.name in _KERNEL_DTYPES else None
+        named = self.implementation if self.suits_kernels(*operands) else None
         return function(*operands, **options, implementation=named or "reference")
+
+    @staticmethod
+    def suits_kernels(*operands: Any) -> bool:
+        """Whether the arithmetic kernels take the dtype that `operands` promote to."""
+        return jnp.result_type(*(x for x in operands if x is not None)).name in _KERNEL_DTYPES

@@ -1,0 +1,298 @@
+"""Activations, with PyTorch's names and defaults, and the ONNX operators that mean the same."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import ClassVar, Literal
+
+import jax.numpy as jnp
+
+import pallas_ops
+
+from ..op import Array, Context, OnnxNode, OnnxOp, Op
+
+__all__ = [
+    "Celu",
+    "Elu",
+    "Gelu",
+    "Hardshrink",
+    "Hardsigmoid",
+    "Hardswish",
+    "Hardtanh",
+    "LeakyRelu",
+    "Logsigmoid",
+    "Mish",
+    "PRelu",
+    "Relu",
+    "Relu6",
+    "Selu",
+    "Shrink",
+    "Sigmoid",
+    "Silu",
+    "SiluGate",
+    "Softplus",
+    "Softshrink",
+    "Softsign",
+    "Swish",
+    "Tanh",
+    "Tanhshrink",
+    "Threshold",
+    "ThresholdedRelu",
+]
+
+
+class _Activation(Op):
+    """A function of `pallas_ops`, whose keywords are the op's fields."""
+
+    function: ClassVar[Callable[..., Array]]
+
+    elementwise = True
+    has_kernel = True
+
+    def apply(self, x: Array, *, context: Context) -> Array:
+        return context.elementwise(type(self).function, x, **self.settings())
+
+
+class ScalarFormula(Op):
+    """An op that `pallas_ops.elementwise` makes from `formula`."""
+
+    elementwise = True
+    has_kernel = True
+
+    def formula(self, x: Array) -> Array:
+        raise NotImplementedError
+
+    def apply(self, x: Array, *, context: Context) -> Array:
+        return context.elementwise(kernel_of(self), x)
+
+
+@functools.lru_cache(maxsize=1024)  # Equal ops share one kernel, and so one trace.
+def kernel_of(op: ScalarFormula) -> Callable[..., Array]:
+    return pallas_ops.elementwise(op.formula, name=op.kind.lower())
+
+
+class Relu(_Activation, OnnxOp):
+    """`max(x, 0)`."""
+
+    function = pallas_ops.relu
+
+    def apply(self, x: Array, *, context: Context) -> Array:
+        return super().apply(x, context=context) if context.suits_kernels(x) else jnp.maximum(x, 0)
+
+
+class Relu6(_Activation):
+    """`x` clipped to `[0, 6]`."""
+
+    function = pallas_ops.relu6
+
+
+class LeakyRelu(_Activation, OnnxOp):
+    """`x` where it is positive, else `negative_slope · x`."""
+
+    negative_slope: float = 0.01
+
+    function = pallas_ops.leaky_relu
+    onnx_renames: ClassVar[Mapping[str, str]] = {"alpha": "negative_slope"}
+
+
+class PRelu(OnnxOp):
+    """`x` where it is positive, else `slope · x`. `slope` broadcasts to `x`."""
+
+    elementwise = True
+
+    def apply(self, x: Array, slope: Array) -> Array:
+        return jnp.where(x > 0, x, x * jnp.broadcast_to(slope, x.shape).astype(x.dtype))
+
+
+class Threshold(_Activation):
+    """`x` where it is above `threshold`, else `value`."""
+
+    threshold: float
+    value: float
+
+    function = pallas_ops.threshold
+
+
+class ThresholdedRelu(_Activation, OnnxOp):
+    """`x` where it is above `alpha`, else 0."""
+
+    alpha: float = 1.0
+
+    def apply(self, x: Array, *, context: Context) -> Array:
+        return context.call(Threshold(self.alpha, 0), x)
+
+
+class Hardtanh(_Activation):
+    """`x` clipped to `[min_val, max_val]`."""
+
+    min_val: float = -1.0
+    max_val: float = 1.0
+
+    function = pallas_ops.hardtanh
+
+    def validate(self) -> None:
+        if self.min_val > self.max_val:
+            raise ValueError(f"min_val is {self.min_val}, which is above max_val, {self.max_val}.")
+
+
+class Hardsigmoid(ScalarFormula):
+    """`alpha · x + beta` clipped to `[0, 1]`. The default slope is PyTorch's; ONNX's is 0.2."""
+
+    alpha: float = 1 / 6
+    beta: float = 0.5
+
+    onnx_name = "HardSigmoid"
+
+    def formula(self, x: Array) -> Array:
+        if self == Hardsigmoid():  # Its kinks are at exactly ±3.
+            return pallas_ops.hardsigmoid(x, implementation="reference")
+        return pallas_ops.hardtanh(self.alpha * x + self.beta, 0, 1, implementation="reference")
+
+    @classmethod
+    def from_onnx(cls, node: OnnxNode) -> Op:
+        node.attributes.setdefault("alpha", 0.2)
+        return super().from_onnx(node)
+
+
+class Hardswish(_Activation):
+    """`x · hardsigmoid(x)`."""
+
+    function = pallas_ops.hardswish
+    onnx_name = "HardSwish"
+
+
+class Hardshrink(_Activation):
+    """0 on `[-lambd, lambd]`, else `x`."""
+
+    lambd: float = 0.5
+
+    function = pallas_ops.hardshrink
+
+
+class Softshrink(_Activation):
+    """0 on `[-lambd, lambd]`, else `x` moved towards 0 by `lambd`."""
+
+    lambd: float = 0.5
+
+    function = pallas_ops.softshrink
+
+
+class Shrink(ScalarFormula, OnnxOp):
+    """0 on `[-lambd, lambd]`, else `x` moved towards 0 by `bias`."""
+
+    lambd: float = 0.5
+    bias: float = 0.0
+
+    def formula(self, x: Array) -> Array:
+        above = jnp.where(x > self.lambd, x - self.bias, 0)
+        return jnp.where(x < -self.lambd, x + self.bias, above).astype(x.dtype)
+
+
+class Elu(_Activation, OnnxOp):
+    """`x` where it is positive, else `alpha · (exp(x) − 1)`."""
+
+    alpha: float = 1.0
+
+    function = pallas_ops.elu
+
+
+class Selu(ScalarFormula, OnnxOp):
+    """`gamma · elu(x, alpha)`."""
+
+    alpha: float = 1.6732632423543772
+    gamma: float = 1.0507009873554805
+
+    def formula(self, x: Array) -> Array:
+        return self.gamma * pallas_ops.elu(x, self.alpha, implementation="reference")
+
+
+class Celu(_Activation, OnnxOp):
+    """`x` where it is positive, else `alpha · (exp(x / alpha) − 1)`."""
+
+    alpha: float = 1.0
+
+    function = pallas_ops.celu
+
+
+class Gelu(_Activation, OnnxOp):
+    """`x · Φ(x)`, exactly or through `tanh`."""
+
+    approximate: bool | Literal["none", "tanh"] = "none"
+
+    function = pallas_ops.gelu
+
+
+class Mish(_Activation, OnnxOp):
+    """`x · tanh(softplus(x))`."""
+
+    function = pallas_ops.mish
+
+
+class Sigmoid(_Activation, OnnxOp):
+    """`1 / (1 + exp(−x))`."""
+
+    function = pallas_ops.sigmoid
+
+
+class Logsigmoid(_Activation):
+    """`log(sigmoid(x))`."""
+
+    function = pallas_ops.logsigmoid
+
+
+class Silu(_Activation):
+    """`x · sigmoid(x)`."""
+
+    function = pallas_ops.silu
+
+
+class Swish(ScalarFormula, OnnxOp):
+    """`x · sigmoid(alpha · x)`."""
+
+    alpha: float = 1.0
+
+    def formula(self, x: Array) -> Array:
+        return x * pallas_ops.sigmoid(self.alpha * x, implementation="reference")
+
+
+class SiluGate(Op):
+    """`silu(a) · b`, in one kernel."""
+
+    elementwise = True
+    has_kernel = True
+
+    def apply(self, a: Array, b: Array, *, context: Context) -> Array:
+        b = b if context.suits_kernels(b) else b.astype(jnp.result_type(a, b))
+        return pallas_ops.silu_gate(a, b, implementation=context.implementation)
+
+
+class Softplus(_Activation, OnnxOp):
+    """`log(1 + exp(beta · x)) / beta`, and `x` where `beta · x` is above `threshold`."""
+
+    beta: float = 1.0
+    threshold: float = 20.0
+
+    function = pallas_ops.softplus
+
+    @classmethod
+    def from_onnx(cls, node: OnnxNode) -> Op:
+        node.attributes["threshold"] = math.inf
+        return super().from_onnx(node)
+
+
+class Softsign(_Activation, OnnxOp):
+    """`x / (1 + |x|)`."""
+
+    function = pallas_ops.softsign
+
+
+class Tanh(_Activation, OnnxOp):
+    """The hyperbolic tangent."""
+
+    function = pallas_ops.tanh
+
+
+class Tanhshrink(_Activation):
+    """`x − tanh(x)`."""
+
+    function = pallas_ops.tanhshrink

@@ -1,0 +1,53 @@
+"""Ops made of other ops, or of the user's own function."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..op import Array, Context, Op
+from .activations import ScalarFormula, kernel_of
+
+__all__ = ["Custom", "Fused"]
+
+
+def is_fusable_elementwise(op: Op) -> bool:
+    """Whether `op` is elementwise, takes one input and has a kernel, so that `Fused` can hold it."""
+    schema = op.schema()
+    takes_one = len(schema.names) == 1 and not schema.variadic
+    return op.elementwise and op.has_kernel and takes_one and not op.random and not op.weights()
+
+
+class Fused(ScalarFormula):
+    """Elementwise ops applied in order, as one kernel forward and one backward."""
+
+    members: tuple[Op, ...]
+
+    def validate(self) -> None:
+        if not self.members:
+            raise ValueError("members is empty.")
+        for member in self.members:
+            if not is_fusable_elementwise(member):
+                raise ValueError(f"{member} is not a single-input elementwise op with a kernel.")
+
+    def formula(self, x: Array) -> Array:
+        for member in self.members:
+            x = Context(implementation="reference").call(member, x)
+        return x
+
+    def apply(self, x: Array, *, context: Context) -> Array:
+        if not context.suits_kernels(x):
+            return self.formula(x)
+        return kernel_of(self)(x, implementation=context.implementation)
+
+
+class Custom(Op):
+    """A plain function of JAX arrays, which returns one array or a tuple.
+
+    `name` labels it in summaries and errors. `data`, if given, is passed to it by that keyword.
+    """
+
+    fn: Callable[..., Any]
+    name: str | None = None
+    data: Any = None
+
+    def apply(self, *inputs: Array) -> Any:
+        return self.fn(*inputs) if self.data is None else self.fn(*inputs, data=self.data)

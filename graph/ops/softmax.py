@@ -1,0 +1,69 @@
+"""Softmax and its relatives."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from numpy.lib.array_utils import normalize_axis_index
+
+from ..op import Array, OnnxNode, OnnxOp, Op
+from ..values import is_float
+
+__all__ = ["Hardmax", "LogSoftmax", "Softmax"]
+
+
+def _along(function: Callable[[Array, int], Array], x: Array, axis: int, flatten: bool) -> Array:
+    """`function` in at least float32 along `axis`, or with `flatten` over all axes from it on."""
+    if not is_float(x.dtype):
+        raise TypeError("needs floats")
+    axis = normalize_axis_index(axis, x.ndim)
+    rows = x.reshape(*x.shape[:axis], math.prod(x.shape[axis:])) if flatten else x
+    wide = rows.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return function(wide, axis).astype(x.dtype).reshape(x.shape)
+
+
+class _AlongAxis(Op):
+    @classmethod
+    def from_onnx(cls, node: OnnxNode) -> Op:
+        if node.version < 13:
+            node.attributes = {"axis": 1, "flatten": True} | node.attributes
+        return super().from_onnx(node)
+
+
+class Softmax(_AlongAxis, OnnxOp):
+    """`exp(x) / Σ exp(x)` along `dim`; with `flatten`, as in old ONNX, over all axes from it on."""
+
+    dim: int = -1
+    flatten: bool = False
+
+    onnx_renames: ClassVar[Mapping[str, str]] = {"axis": "dim"}
+
+    def apply(self, x: Array) -> Array:
+        return _along(jax.nn.softmax, x, self.dim, self.flatten)
+
+
+class LogSoftmax(_AlongAxis, OnnxOp):
+    """The logarithm of `Softmax`, computed stably."""
+
+    axis: int = -1
+    flatten: bool = False
+
+    def apply(self, x: Array) -> Array:
+        return _along(jax.nn.log_softmax, x, self.axis, self.flatten)
+
+
+class Hardmax(_AlongAxis, OnnxOp):
+    """1 at the first maximum along `axis`, and 0 elsewhere."""
+
+    axis: int = -1
+    flatten: bool = False
+
+    differentiable = False
+
+    def apply(self, x: Array) -> Array:
+        def first_maximum(rows: Array, axis: int) -> Array:
+            return jax.nn.one_hot(jnp.argmax(rows, axis), rows.shape[axis], axis=axis)
+
+        return _along(first_maximum, x, self.axis, self.flatten)
