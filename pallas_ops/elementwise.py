@@ -1,46 +1,222 @@
-"""Turns one scalar formula into an op with a forward and a backward kernel."""
+"""Turns one formula into an op with a forward and a backward kernel.
+
+A formula here takes operands in the types that they are stored in, and broadcasts them itself. On
+arrays it is the reference, and the XLA form too, since XLA fuses it. On scalars it is the body of
+the forward kernel, and its VJP is the body of the backward kernel.
+"""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.typing import ArrayLike
 
-from . import dispatch
+from . import dispatch, partition
 from .dispatch import Implementation, Resolved
+from .kernels import elementwise as kernel
+from .kernels.program import Program
 from .operands import ALL_TYPES, check, check_dtype, compute_type
+
+Formula: TypeAlias = Callable[..., Array]
 
 
 def elementwise(formula: Callable[..., Any], *, name: str | None = None) -> Callable[..., Array]:
-    """An op that applies `formula` to each element of its operands, in one kernel."""
-    name = name or getattr(formula, "__name__", "elementwise")
+    """Makes `op(*operands, implementation=None)`, which applies `formula` to each element.
 
-    def on_arrays(*operands: Array) -> Array:
-        scalars = [jax.ShapeDtypeStruct((), x.dtype, weak_type=x.weak_type) for x in operands]
-        dtype = jax.eval_shape(formula, *scalars).dtype
-        check_dtype(name, "the result", dtype, ALL_TYPES)
-        return jnp.vectorize(formula)(*(x.astype(compute_type(x.dtype)) for x in operands)).astype(
-            dtype
-        )
+    `formula` maps scalars to one scalar, with `jax.numpy` and this package's elementwise ops. The
+    op is one kernel forward and one backward. Its operands broadcast, and its result has the type
+    that `formula` gives, but half types are computed in float32 and rounded once.
+
+        squared_relu = elementwise(lambda x: relu(x) ** 2)
+
+    A formula that can't be a kernel runs in XLA under `implementation=None`. Where a kernel is
+    asked for, it raises an error that names the primitive.
+
+    Args:
+        formula: The function of scalars. Like a jitted function, it is traced once for each set
+            of operand types, so make the op once and keep it.
+        name: What errors and profiles call the op. By default, the formula's name.
+    """
+    if not callable(formula):
+        raise TypeError(f"elementwise: formula must be a function, but is {formula!r:.60}.")
+    op_name: str = name or getattr(formula, "__name__", "<lambda>")
+    op_name = op_name.replace("<lambda>", "elementwise")
+
+    def on_scalars(*scalars: Array) -> Any:
+        with dispatch.default_implementation("reference"):  # Ops inside are steps of this one.
+            return formula(*scalars)
+
+    def on_arrays(dtype: np.dtype, *operands: Array) -> Array:
+        wide = [x if x.weak_type else x.astype(compute_type(x.dtype)) for x in operands]
+        return jnp.asarray(jnp.vectorize(on_scalars)(*jnp.broadcast_arrays(*wide))).astype(dtype)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(implementation: Resolved, *operands: Array) -> Array:
+        result = jax.eval_shape(on_scalars, *_scalars(operands))
+        if getattr(result, "shape", None) != ():
+            raise TypeError(f"{op_name}: formula must return one scalar, but returns {result}.")
+        check_dtype(op_name, "the result", result.dtype, ALL_TYPES)
+        typed = functools.partial(on_arrays, result.dtype)
+        return _evaluate(op_name, typed, implementation, *operands)
 
     def op(*operands: ArrayLike, implementation: Implementation | None = None) -> Array:
-        check(name, {f"operand {i}": x for i, x in enumerate(operands)})
-        return apply(name, on_arrays, *operands, implementation=implementation)
+        if not operands:
+            raise TypeError(f"{op_name}: needs at least one operand, but got none.")
+        check(op_name, {f"operand {i}": x for i, x in enumerate(operands)})
+        return run(dispatch.resolve(op_name, implementation), *operands)
 
+    op.__name__ = op.__qualname__ = op_name
+    op.__doc__ = formula.__doc__
     return op
 
 
+def _scalars(operands: Sequence[Array]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct((), x.dtype, weak_type=x.weak_type) for x in operands]
+
+
 def apply(
-    name: str, formula: Callable[..., Array], *operands: Any, implementation: Implementation | None
+    op: str, formula: Formula, *operands: Any, implementation: Implementation | None
 ) -> Array:
-    return _apply(name, formula, dispatch.resolve(name, implementation), *operands)
+    """Runs a built-in op on checked operands. Formulas that compare equal share their traces."""
+    return _evaluate_cached(op, formula, dispatch.resolve(op, implementation), *operands)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _apply(
-    name: str, formula: Callable[..., Array], implementation: Resolved, *operands: Array
-) -> Array:
-    return formula(*operands)
+def _evaluate(op: str, formula: Formula, implementation: Resolved, *operands: Array) -> Array:
+    if implementation in ("reference", "xla"):
+        return formula(*operands)
+
+    def forward(*operands: Array) -> list[Array]:
+        return [formula(*operands)]
+
+    program = _program(op, "formula", forward, operands, implementation)
+    if program is None:
+        return formula(*operands)  # Outside the `custom_vjp`, which can't close over a tracer.
+
+    @jax.custom_vjp
+    def call(*operands: Array) -> Array:
+        return _map(op, forward, program, operands, implementation)[0]
+
+    def call_and_save(*primals: CustomVJPPrimal) -> tuple[Array, Any]:
+        operands = [x.value for x in primals]
+        # Residuals must be arrays, so a dict's keys carry which gradients are needed.
+        return call(*operands), (operands, {i: () for i, x in enumerate(primals) if x.perturbed})
+
+    def backward(saved: Any, cotangent: Any) -> tuple[Array | None, ...]:
+        operands, needed = saved
+        gradients: dict[int, Array] = {}
+        if not isinstance(cotangent, SymbolicZero):
+            gradients = _gradients(op, formula, operands, list(needed), cotangent, implementation)
+        return tuple(gradients.get(i) for i in range(len(operands)))
+
+    call.defvjp(call_and_save, backward, symbolic_zeros=True)
+    rank = max(x.ndim for x in operands)
+    return call(*partition.vary_alike([lax.expand_dims(x, range(rank - x.ndim)) for x in operands]))
+
+
+_evaluate_cached = jax.jit(_evaluate, static_argnums=(0, 1, 2))
+
+
+def _pullback(
+    formula: Formula, positions: Sequence[int], cotangent: Array, *operands: Array
+) -> list[Array]:
+    """The gradients of the operands at `positions`."""
+
+    def of_chosen(chosen: dict[int, Array]) -> Array:
+        return formula(*(chosen.get(i, x) for i, x in enumerate(operands)))
+
+    [gradients] = jax.vjp(of_chosen, {i: operands[i] for i in positions})[1](cotangent)
+    return [gradients[i] for i in positions]
+
+
+def _gradients(
+    op: str,
+    formula: Formula,
+    operands: Sequence[Array],
+    needed: Sequence[int],
+    cotangent: Array,
+    implementation: Resolved,
+) -> dict[int, Array]:
+    """One kernel gives the gradients that have the result's shape.
+
+    That of a broadcast operand is a sum. XLA fuses its terms into the reduction, where a kernel
+    would have to write them all out in float32.
+    """
+    whole = [i for i in needed if operands[i].shape == cotangent.shape]
+    summed = [i for i in needed if i not in whole]
+    gradients: dict[int, Array] = {}
+    if whole:
+        pullback = functools.partial(_pullback, formula, whole)
+        inputs = [cotangent, *operands]
+        program = _program(op, "derivative", pullback, inputs, implementation)
+        results = _map(f"{op}_backward", pullback, program, inputs, implementation)
+        gradients.update(zip(whole, results, strict=True))
+    if summed:
+        gradients.update(zip(summed, _pullback(formula, summed, cotangent, *operands), strict=True))
+    return gradients
+
+
+def _program(
+    op: str,
+    part: str,
+    function: Callable[..., list[Array]],
+    operands: Sequence[Array],
+    implementation: Resolved,
+) -> Program | None:
+    """`function` as a kernel's body, or None if it can't be one and XLA may stand in."""
+    if any(jax.export.is_symbolic_dim(length) for x in operands for length in x.shape):
+        problem = "an operand has a symbolic dimension"
+    elif (program := Program(function, _scalars(operands))).obstacle:
+        problem = f"the {part} uses {program.obstacle}"
+    else:
+        return program
+    if implementation == "by_platform":
+        return None
+    raise ValueError(
+        f"{op}: {problem}, so it can't be the kernel that "
+        f'implementation="{implementation}" asks for. "xla" can run it.'
+    )
+
+
+def _map(
+    name: str,
+    function: Callable[..., list[Array]],
+    program: Program | None,
+    operands: Sequence[Array],
+    implementation: Resolved,
+) -> list[Array]:
+    """`function(*operands)`, whose results have the broadcast shape, in at most one launch."""
+    if program is None:
+        return function(*operands)
+
+    def in_kernel(*operands: Array, interpret: bool) -> list[Array]:
+        inputs = {v: x for v, x in zip(program.inputs, operands, strict=True) if v in program.steps}
+        if not inputs:  # The results are constants.
+            return function(*operands)
+        # A result that is an input, like the gradient of a sum, or a repeat, isn't written again.
+        computed = [value for value in dict.fromkeys(program.results) if value not in inputs]
+
+        def launch(*arrays: Array) -> list[Array]:
+            local = dict(zip(keys, arrays, strict=True))
+            return kernel.launch(name, program, local, computed, interpret=interpret)
+
+        keys, arrays = list(inputs), list(inputs.values())
+        if computed:
+            results = partition.by_rows(launch, arrays, arrays[0].ndim, interpret=interpret)
+            inputs.update(zip(computed, results, strict=True))
+        types = jax.eval_shape(function, *operands)
+        return [_conform(inputs[v], like) for v, like in zip(program.results, types, strict=True)]
+
+    select = functools.partial(dispatch.select, implementation, kernel=in_kernel, xla=function)
+    return dispatch.differentiable_as(function, select)(*operands)
+
+
+def _conform(x: Array, like: jax.ShapeDtypeStruct) -> Array:
+    """`x` with the shape and explicit sharding that the reference gives it."""
+    x = jnp.broadcast_to(x, like.shape)  # The formula may ignore its largest operand.
+    sharding = jax.typeof(like).sharding
+    return jax.reshard(x, sharding) if sharding.mesh.explicit_axes else x

@@ -8,13 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-
-def _dtypes(names: str) -> tuple[np.dtype, ...]:
-    return tuple(jnp.dtype(name) for name in names.split())
-
-
-NUMBERS = _dtypes("float16 bfloat16 float32 float64 int32 int64")
-ALL_TYPES = NUMBERS + _dtypes("bool int8 int16 uint8 uint16 uint32 uint64")
+NUMBERS = (
+    *(jnp.dtype(name) for name in ("float16", "bfloat16", "float32", "float64")),
+    *(jnp.dtype(f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+)
+ALL_TYPES = (*NUMBERS, jnp.dtype(bool))
 
 
 def _dtype_of(x: Any) -> np.dtype:
@@ -97,7 +95,7 @@ def as_mask(op: str, name: str, mask: Any) -> Any:
     """`mask` in a type that kernels read, and nonzero in the same places."""
     check_array(op, name, mask)
     dtype = _dtype_of(mask)
-    if not jnp.issubdtype(dtype, jnp.number) and dtype != bool:
+    if not jnp.issubdtype(dtype, jnp.number) and dtype != jnp.bool:
         raise TypeError(f"{op}: {name} has dtype {dtype}, but must be bool or numeric.")
     # A value on the host is tested there, before JAX can narrow 2**32 or 1e-60 to zero.
     return mask if isinstance(mask, jax.Array) and dtype in ALL_TYPES else mask != 0
