@@ -85,7 +85,9 @@ def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
     else:
         actual, expected = np.asarray(actual), np.asarray(expected)
         assert actual.shape == expected.shape, f"shape {actual.shape}, expected {expected.shape}"
-        dtype = object if expected.dtype == object else jax.dtypes.canonicalize_dtype(expected.dtype)
+        dtype = (
+            object if expected.dtype == object else jax.dtypes.canonicalize_dtype(expected.dtype)
+        )
         assert actual.dtype == dtype, f"dtype {actual.dtype}, expected {dtype}"
         if expected.dtype.kind in "biuO":
             np.testing.assert_array_equal(actual, expected)

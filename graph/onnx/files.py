@@ -1,0 +1,245 @@
+"""Reads a model and its external data, and says by its cause what is wrong with a bad file."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from .errors import MAX_CONSTANT_BYTES, MAX_SUBGRAPH_DEPTH, OnnxError
+
+Source = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+_LFS_POINTER = b"version https://git-lfs"
+_LFS_ADVICE = "a Git LFS pointer, not the data; fetch it with `git lfs pull`"
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
+    b"\x1f\x8b": "compressed with gzip",
+    b"\x80\x02": "a pickle",
+    b"\x89HDF": "an HDF5 file",
+    b"GGUF": "a GGUF file",
+    b"<": "an HTML or XML page",
+}
+
+
+class _Unreadable(Exception):
+    """Why a file or a tensor can't be read."""
+
+
+@dataclass
+class ModelFile:
+    """A model with its tensors in memory, and why any of them could not be read."""
+
+    model: ir.Model
+    problems: list[str] = field(default_factory=list)
+    has_external_data: bool = False
+
+
+def describe(source: Source) -> str:
+    """What an error calls the model."""
+    return repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the model"
+
+
+def read_model(source: Source) -> ModelFile:
+    """Reads a model, leaving `source` as it is."""
+    if not isinstance(source, str | os.PathLike | bytes | onnx.ModelProto):
+        raise TypeError(
+            f"expected a path, bytes or an onnx.ModelProto, got {type(source).__name__}"
+        )
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    try:
+        if isinstance(source, onnx.ModelProto):
+            proto = source
+        else:
+            proto = _parse(source if isinstance(source, bytes) else Path(source).read_bytes(), path)
+        model = _deserialize(proto)
+    except _Unreadable as error:
+        raise OnnxError(f"can't read {describe(source)}", [str(error)]) from None
+    file = ModelFile(model)
+    _read_tensors(file, path)
+    return file
+
+
+def to_array(tensor: Any) -> np.ndarray:
+    """A tensor's data, with strings as `str` objects."""
+    if tensor.dtype == ir.DataType.STRING:
+        strings = [text.decode() for text in tensor.string_data()]
+        return np.array(strings, object).reshape(tensor.shape.numpy())
+    return tensor.numpy()
+
+
+def _parse(data: bytes, path: Path | None) -> onnx.ModelProto:
+    if not data:
+        raise _Unreadable("the file is empty")
+    if data.startswith(_LFS_POINTER):
+        raise _Unreadable(f"the file is {_LFS_ADVICE}")
+    for magic, kind in _OTHER_FORMATS.items():
+        if data.startswith(magic):
+            raise _Unreadable(f"the file is not an ONNX model: it is {kind}")
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError:
+        pass
+    # Every writer starts with field 1, the IR version.
+    if data[0] != 0x08:
+        raise _Unreadable("the file is not an ONNX model in the binary format")
+    if (declared := _declared_size(data)) > len(data):
+        raise _Unreadable(
+            f"the file is truncated: it has {len(data)} bytes and needs at least {declared}"
+        )
+    raise _Unreadable(
+        f"the file is damaged, or nests subgraphs far past the limit of {MAX_SUBGRAPH_DEPTH}"
+    )
+
+
+def _declared_size(data: bytes) -> int:
+    """Where the message's outermost fields say that it ends; 0 if they make no sense."""
+    position = 0
+
+    def varint() -> int:
+        nonlocal position
+        value = 0
+        for shift in range(0, 70, 7):
+            byte = data[position] if position < len(data) else 0
+            position += 1
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                break
+        return value
+
+    while position < len(data):
+        number, wire_type = divmod(varint(), 8)
+        if number not in onnx.ModelProto.DESCRIPTOR.fields_by_number or wire_type not in (0, 2):
+            return 0
+        value = varint()
+        position += value if wire_type == 2 else 0
+    return position
+
+
+def _deserialize(proto: onnx.ModelProto) -> ir.Model:
+    if not proto.HasField("graph") or not proto.opset_import:
+        lacks = "opset_import" if proto.HasField("graph") else "graph"
+        raise _Unreadable(f"it has no {lacks}, so it is truncated or not an ONNX model")
+    if any(_has_sparse_tensors(graph) for graph in _graph_protos(proto)):
+        proto = _densified(proto)
+    try:
+        return ir.serde.deserialize_model(proto)
+    except (ir.serde.SerdeError, ValueError) as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise _Unreadable(f"the model is malformed: {cause}") from None
+
+
+def _graph_protos(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+    """Every graph and function. Depth is checked here, since deserialisation recurses."""
+    pending = [(graph, 0) for graph in (model.graph, *model.functions)]
+    while pending:
+        graph, depth = pending.pop()
+        if depth > MAX_SUBGRAPH_DEPTH:
+            raise _Unreadable(f"subgraphs nest deeper than the limit of {MAX_SUBGRAPH_DEPTH}")
+        yield graph
+        for attribute in _attribute_protos(graph):
+            children = [attribute.g] if attribute.HasField("g") else attribute.graphs
+            pending.extend((child, depth + 1) for child in children)
+
+
+def _attribute_protos(graph: onnx.GraphProto | onnx.FunctionProto) -> list[onnx.AttributeProto]:
+    return [attribute for node in graph.node for attribute in node.attribute]
+
+
+def _has_sparse_tensors(graph: onnx.GraphProto | onnx.FunctionProto) -> bool:
+    return bool(getattr(graph, "sparse_initializer", ())) or any(
+        attribute.HasField("sparse_tensor") for attribute in _attribute_protos(graph)
+    )
+
+
+def _densified(original: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy of the model with ordinary tensors for its sparse ones."""
+    model = onnx.ModelProto()
+    model.CopyFrom(original)
+    budget = MAX_CONSTANT_BYTES
+
+    def dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+        nonlocal budget
+        try:
+            values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+            budget -= abs(math.prod(sparse.dims)) * values.itemsize
+            if budget < 0:
+                raise ValueError(f"expanding it passes the limit of {MAX_CONSTANT_BYTES} bytes")
+            array = np.zeros(tuple(sparse.dims), values.dtype)
+            array[
+                np.unravel_index(indices, array.shape) if indices.ndim == 1 else (*indices.T,)
+            ] = values
+        except (ValueError, TypeError, IndexError) as error:
+            raise _Unreadable(f"sparse tensor {sparse.values.name!r}: {error}") from None
+        return onnx.numpy_helper.from_array(array, sparse.values.name)
+
+    for graph in _graph_protos(model):
+        if isinstance(graph, onnx.GraphProto):
+            graph.initializer.extend(map(dense, graph.sparse_initializer))
+            graph.ClearField("sparse_initializer")
+        for attribute in _attribute_protos(graph):
+            if attribute.HasField("sparse_tensor"):
+                value = dense(attribute.sparse_tensor)
+                attribute.CopyFrom(onnx.helper.make_attribute("value", value))
+    return model
+
+
+def _read_tensors(file: ModelFile, path: Path | None) -> None:
+    """Brings into memory every tensor that the model stores, as an initializer or an attribute."""
+
+    def read(tensor: ir.TensorProtocol, name: str | None) -> ir.TensorProtocol:
+        try:
+            if isinstance(tensor, ir.ExternalTensor):
+                file.has_external_data = True
+                return _read_external(tensor, path)
+            array = to_array(tensor)
+            return tensor if array.dtype == object else ir.Tensor(array, tensor.dtype, name=name)
+        except _Unreadable as error:
+            file.problems.append(str(error))
+        except (ValueError, TypeError, OverflowError) as error:
+            file.problems.append(f"tensor {name!r} does not hold what it declares: {error}")
+        return ir.Tensor(np.zeros(0, np.float32), name=name)  # Lets loading find more problems.
+
+    for root in (file.model.graph, *(function.graph for function in file.model.functions.values())):
+        for graph in (root, *root.subgraphs()):
+            for name, value in graph.initializers.items():
+                if value.const_value is not None:
+                    value.const_value = read(value.const_value, name)
+        for node in root.all_nodes():
+            for name, attribute in list(node.attributes.items()):
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    node.attributes[name] = ir.AttrTensor(name, read(attribute.value, node.name))
+
+
+def _read_external(tensor: ir.ExternalTensor, model_path: Path | None) -> ir.Tensor:
+    data = f"external data {os.fspath(tensor.location)!r}"
+    if model_path is None:
+        raise _Unreadable(f"{data} can be found only from the model's path; pass the path")
+    path = Path(os.path.realpath(model_path.parent / tensor.location))
+    # A model hub's cache links the model and its data into one folder of blobs.
+    folders = (model_path.parent.resolve(), model_path.resolve().parent)
+    escapes = os.path.isabs(tensor.location) or os.path.normpath(tensor.location).startswith("../")
+    if escapes or not (path.is_relative_to(folders[0]) or path.parent == folders[1]):
+        raise _Unreadable(f"{data} is outside the model's folder")
+    if not path.is_file():
+        raise _Unreadable(f"{data} is missing from {os.fspath(model_path.parent)!r}")
+    with path.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise _Unreadable(f"{data} is {_LFS_ADVICE}")
+    if tensor.length not in (None, tensor.nbytes):
+        raise ValueError(f"it needs {tensor.nbytes} bytes, and its length is {tensor.length}")
+    if (tensor.offset or 0) + tensor.nbytes > (size := path.stat().st_size):
+        raise _Unreadable(f"{data} is truncated: it ends after {size} bytes")
+    mapped = ir.ExternalTensor(
+        path, tensor.offset, tensor.length, tensor.dtype, shape=tensor.shape, name=tensor.name
+    )
+    # A copy, because a mapping changes or kills the process when its file is written again.
+    return ir.Tensor(np.array(mapped.numpy()), tensor.dtype, name=tensor.name)

@@ -1,0 +1,268 @@
+"""Records an ONNX model as a `Graph`, expanding its functions on the way."""
+
+import contextlib
+import dataclasses
+import math
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from .. import ops
+from ..application import as_tuple
+from ..ir import Graph, sort_topologically
+from ..op import OnnxNode
+from ..tensor import Edge, Tensor
+from ..values import is_float
+from .errors import MAX_CONSTANT_BYTES, MAX_SUBGRAPH_DEPTH, OnnxError, Unsupported
+from .files import Source, describe, read_model, to_array
+from .functions import expansion_problems, subgraphs
+from .schemas import attribute_value, check_node, count_outputs, declared_type, find_schema, kinds
+from .weights import Place, named_initializers, place_by_type, places_by_use
+
+_GRADIENT = (ops.Gradient.onnx_domain, ops.Gradient.onnx_name, "")
+
+
+def load_onnx(source: Source, *, trainable: Callable[[str], bool] | None = None) -> Graph:
+    """The graph of an ONNX model, from its path, its bytes or its `ModelProto`.
+
+    The compiled model's `init()` returns the file's weights under their own names. Float
+    initializers go in `params`, except that scalars, quantisation scales and those that decide a
+    shape are constants, and batch-norm statistics go in `state`.
+
+    Args:
+        source: The model. External data is found only from a path.
+        trainable: Gets the name of each float initializer, and says whether it goes in `params`.
+            One that it turns down goes in `state`, unless it is a constant anyway.
+
+    Raises:
+        OnnxError: With everything that is wrong or unsupported in the model.
+    """
+    file = read_model(source)
+    action = f"can't load {describe(source)}"
+    if problems := expansion_problems(file.model):
+        raise OnnxError(action, [*file.problems, *problems])
+    arrays = {n: to_array(value.const_value) for n, value in named_initializers(file.model).items()}
+
+    def record(places: Mapping[str, Place]) -> Graph:
+        recorder = _Recorder(file.model)
+        graph = recorder.record_model(places)
+        if file.problems or recorder.problems:
+            raise OnnxError(action, [*file.problems, *recorder.problems])
+        return graph
+
+    # Only the recorded graph shows what an initializer is used for.
+    guess = {name: place_by_type(array) for name, array in arrays.items()}
+    graph = record(guess)
+    places = guess | places_by_use(graph)
+    for name, array in arrays.items():
+        if trainable is not None and is_float(array.dtype):
+            frozen = Place.STATE if places[name] is Place.PARAMS else places[name]
+            places[name] = Place.PARAMS if trainable(name) else frozen
+    return graph if places == guess else record(places)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scope:
+    """Where nodes are recorded, and what their names mean there."""
+
+    graph: Graph
+    opsets: Mapping[str, int]
+    #: The tensor for each value so far; `None` for an input that a function's caller left out.
+    values: MutableMapping[ir.Value, Tensor | None] = dataclasses.field(default_factory=dict)
+    #: In a function, the attributes that it was called with.
+    attributes: Mapping[str, ir.Attr] = dataclasses.field(default_factory=dict)
+    prefix: str = ""
+    depth: int = 0
+
+    def nested(self, inputs: Iterable[ir.Value], outer: MutableMapping[Any, Any]) -> "_Scope":
+        """The scope of a subgraph. Its inputs take whatever they are given."""
+        if self.depth == MAX_SUBGRAPH_DEPTH:
+            raise Unsupported(f"subgraphs nest deeper than the limit of {MAX_SUBGRAPH_DEPTH}")
+        graph = self.graph.subgraph()
+        values = ChainMap({value: graph.input(None, None, value.name) for value in inputs}, outer)
+        return dataclasses.replace(self, graph=graph, values=values, depth=self.depth + 1)
+
+    def attributes_of(self, node: ir.Node) -> dict[str, ir.Attr]:
+        """The node's attributes. One that refers to an attribute which isn't set is left out."""
+        resolved = {
+            name: self.attributes.get(given.ref_attr_name) if given.ref_attr_name else given
+            for name, given in node.attributes.items()
+        }
+        return {name: attribute for name, attribute in resolved.items() if attribute is not None}
+
+
+class _Recorder:
+    """Goes on after a problem, with placeholders for the results, so as to find every one."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self.problems: list[str] = []
+        #: The number of elements of each result that is computed from constants alone.
+        self.constant_sizes: dict[tuple[Graph, Edge], int] = {}
+
+    def record_model(self, places: Mapping[str, Place]) -> Graph:
+        main, graph = self.model.graph, Graph(lazy=True)
+        scope = _Scope(graph, self.model.opset_imports)
+        for value in _true_inputs(main):
+            with self._noting(f"input {value.name!r}", [value], scope):
+                scope.values[value] = graph.input(*declared_type(value), name=value.name)
+        for name, value in named_initializers(self.model).items():
+            if places[name] is Place.CONSTANT:
+                scope.values[value] = self._constant(value, name, graph)
+            else:
+                array, trainable = to_array(value.const_value), places[name] is Place.PARAMS
+                weight = graph.parameter(name, array.shape, array.dtype, array, trainable=trainable)
+                scope.values[value] = weight
+        return self._record_graph(main, main.outputs, scope)
+
+    def _constant(self, initializer: ir.Value, name: str, graph: Graph) -> Tensor:
+        array = to_array(initializer.const_value)
+        tensor = graph.constant(array, name=name)
+        self.constant_sizes[graph, tensor.edge] = array.size
+        return tensor
+
+    def _read(self, value: ir.Value | None, scope: _Scope) -> Tensor | None:
+        if value is None or value in scope.values:
+            return value and scope.values[value]
+        if not value.is_initializer():
+            raise ValueError(f"nothing produces {value.name!r}")
+        # Of a subgraph in a function, so it has no one name in the model.
+        return self._constant(value, f"{scope.prefix}{value.name}", scope.graph)
+
+    @contextlib.contextmanager
+    def _noting(self, subject: str, results: Iterable[ir.Value], scope: _Scope) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, IndexError) as error:
+            text = str(error) if isinstance(error, Unsupported) else f"{subject}: {error}"
+            self.problems.append(text.rstrip("."))
+            scope.values.update({value: scope.graph.input(None, None) for value in results})
+
+    def _record_graph(
+        self, nodes: Iterable[ir.Node], outputs: Sequence[ir.Value], scope: _Scope
+    ) -> Graph:
+        self._record_nodes(list(nodes), scope)
+        if not outputs:
+            self.problems.append("a graph has no outputs")
+        for value in outputs:
+            with self._noting(f"output {value.name!r}", [], scope):
+                tensor = self._read(value, scope)
+                if tensor is None:
+                    tensor = scope.graph.add_node(ops.Optional(), num_outputs=1)
+                scope.graph.output(tensor, names=[value.name or ""])
+        return scope.graph
+
+    def _record_nodes(self, nodes: Sequence[ir.Node], scope: _Scope) -> None:
+        positions = {value: i for i, node in enumerate(nodes) for value in node.outputs}
+        producers = [[positions[x] for x in _reads(node) if x in positions] for node in nodes]
+        names = [scope.prefix + _label(node) for node in nodes]
+        order: Iterable[int] = range(len(nodes))
+        with self._noting("the nodes can't be ordered", positions, scope):
+            order = sort_topologically(producers, names)
+        for node, name in ((nodes[position], names[position]) for position in order):
+            with self._noting(f"node {name!r} ({node.op_type})", node.outputs, scope):
+                is_call = node.op_identifier() in self.model.functions
+                results = (self._expand if is_call else self._record_op)(node, name, scope)
+                for value, result in zip(node.outputs, results, strict=False):
+                    scope.values.setdefault(value, result)  # `Gradient` sets its own variables.
+
+    def _record_op(self, node: ir.Node, name: str, scope: _Scope) -> Sequence[Tensor | None]:
+        attributes = scope.attributes_of(node)
+        settings: dict[str, Any] = {}
+        # Subgraphs come first, so that their problems are found even if this node has its own.
+        for key, attribute in attributes.items():
+            if attribute.type == ir.AttributeType.GRAPH:
+                body = attribute.as_graph()
+                inner = scope.nested(_true_inputs(body), scope.values)
+                settings[key] = self._record_graph(body, body.outputs, inner)
+        version = scope.opsets.get(node.domain)
+        schema = find_schema(node.domain, node.op_type, version)
+        inputs = [self._read(value, scope) for value in node.inputs]
+        check_node(schema, inputs, len(node.outputs), attributes)
+        for key, attribute in attributes.items():
+            if key not in settings and (setting := attribute_value(key, attribute)) is not None:
+                settings[key] = setting
+        if node.op_identifier() == _GRADIENT:
+            settings = self._gradient_settings(node, scope)
+        plain = OnnxNode(version or 0, settings, list(inputs), count_outputs(schema, node))
+        op = kinds()[node.domain, node.op_type].from_onnx(plain)
+        recorded = scope.graph.add_node(op, plain.inputs, name=name, num_outputs=plain.num_outputs)
+        self._limit_constants(inputs, as_tuple(recorded))
+        return as_tuple(recorded)
+
+    def _limit_constants(self, inputs: Sequence[Tensor | None], results: Sequence[Tensor]) -> None:
+        """Refuses a node that makes a huge tensor from constants, without making it."""
+        sizes = [self.constant_sizes.get((x.graph, x.edge), -1) for x in inputs if x is not None]
+        if -1 in sizes or results[0].node.subgraphs:
+            return
+        for result in results:
+            shape: Any = result.shape
+            if shape is None or result.dtype is None or None in shape:
+                continue
+            size = self.constant_sizes[result.graph, result.edge] = math.prod(shape)
+            # A quantised weight may pass the limit just by being widened.
+            if size * result.dtype.itemsize > MAX_CONSTANT_BYTES and size > max(sizes, default=0):
+                limit = f"the limit of {MAX_CONSTANT_BYTES} bytes"
+                raise ValueError(f"it makes a constant of shape {shape}, past {limit}")
+
+    def _expand(self, call: ir.Node, name: str, caller: _Scope) -> Sequence[Tensor | None]:
+        function = self.model.functions[call.op_identifier()]
+        if len(call.inputs) > len(function.inputs) or len(call.outputs) > len(function.outputs):
+            takes, gives = len(function.inputs), len(function.outputs)
+            raise ValueError(f"the function has only {takes} inputs and {gives} outputs")
+        defaults = {key: a for key, a in function.attributes.items() if a.value is not None}
+        attributes = defaults | caller.attributes_of(call)
+        if any(attribute.type == ir.AttributeType.GRAPH for attribute in attributes.values()):
+            raise Unsupported("a graph as the attribute of a function is not supported")
+        values: dict[ir.Value, Tensor | None] = dict.fromkeys(function.inputs)
+        for formal, value in zip(function.inputs, call.inputs, strict=False):
+            values[formal] = self._read(value, caller)
+        opsets = {**caller.opsets, **function.opset_imports}
+        scope = _Scope(caller.graph, opsets, values, attributes, f"{name}/", caller.depth)
+        self._record_nodes(list(function), scope)
+        return [self._read(value, scope) for value in function.outputs]
+
+    def _gradient_settings(self, node: ir.Node, scope: _Scope) -> dict[str, Any]:
+        """`Gradient` names tensors of its own graph. The nodes between them become its body."""
+        known = {value.name: value for value in scope.values}
+        xs, zs, y = (_names_in(node, key) for key in ("xs", "zs", "y"))
+        if missing := [name for name in (*xs, *zs, *y) if name not in known]:
+            raise ValueError(f"nothing produces {missing[0]!r}")
+        variables, pending = [known[name] for name in (*xs, *zs)], [known[y[0]]]
+        between: dict[ir.Node, None] = {}
+        while pending:
+            source = None if (value := pending.pop()) in variables else value.producer()
+            if source is not None and source.graph is node.graph and source not in between:
+                between[source] = None
+                pending += _reads(source)
+        outer = {value: x for value, x in scope.values.items() if value.producer() not in between}
+        body = self._record_graph(between, [known[y[0]]], scope.nested(variables, outer))
+        return {"body": body, "num_zs": len(zs)}
+
+
+def _true_inputs(graph: ir.Graph) -> list[ir.Value]:
+    """Old files list their initializers among the inputs."""
+    return [value for value in graph.inputs if not value.is_initializer()]
+
+
+def _label(node: ir.Node) -> str:
+    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
+
+
+def _names_in(node: ir.Node, attribute: str) -> tuple[str, ...]:
+    names = node.attributes[attribute].value if attribute in node.attributes else None
+    return tuple(names) if isinstance(names, list | tuple) else (names,) if names else ()
+
+
+def _reads(node: ir.Node) -> Iterator[ir.Value]:
+    """The values that must be recorded before the node, those that its subgraphs use included."""
+    yield from (value for value in node.inputs if value is not None)
+    for body in subgraphs(node):
+        yield from body.outputs
+        for inner in body:
+            yield from _reads(inner)
+    if node.op_identifier() == _GRADIENT:
+        names = [name for key in ("xs", "zs", "y") for name in _names_in(node, key)]
+        yield from (x for other in node.graph or () for x in other.outputs if x.name in names)

@@ -1,0 +1,344 @@
+"""Classical machine learning: lookups, n-gram counts and tree ensembles."""
+
+import functools
+import graphlib
+import itertools
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..op import (
+    STRING,
+    Array,
+    MaybeStatic,
+    OnnxNode,
+    OnnxOp,
+    Op,
+    TensorType,
+    Value,
+    array_module,
+    concrete,
+    to_device,
+)
+
+__all__ = ["ArrayFeatureExtractor", "Binarizer", "LabelEncoder", "TfIdfVectorizer", "TreeEnsemble"]
+
+_DOMAIN = "ai.onnx.ml"
+
+
+def _table(values: np.ndarray) -> np.ndarray:
+    return values.astype(STRING) if values.dtype.kind in "UT" else values
+
+
+def _find(keys: np.ndarray, x: Value) -> Value:
+    """The position of each element of `x` in `keys`, or -1. The last of equal keys counts."""
+    if (keys.dtype == STRING) != (x.dtype == STRING):
+        raise TypeError(f"the keys are {keys.dtype}, but the input is {x.dtype}")
+    if keys.dtype == STRING:
+        positions = {key: position for position, key in enumerate(keys)}
+        return np.vectorize(lambda text: positions.get(text, -1), [np.int64])(x)
+    xp = array_module(x)
+    if not keys.size:
+        return xp.full(x.shape, -1)
+    order = np.argsort(keys, kind="stable")
+    ordered, order = (keys[order], order) if xp is np else to_device([keys[order], order])
+    slots = xp.maximum(xp.searchsorted(ordered, x, side="right") - 1, 0)
+    found = (ordered[slots] == x) | (xp.isnan(ordered[slots]) & xp.isnan(x))
+    return xp.where(found, order[slots], -1)
+
+
+class Binarizer(OnnxOp):
+    """1 where `x` exceeds `threshold`, else 0."""
+
+    threshold: float = 0.0
+
+    onnx_domain = _DOMAIN
+    differentiable = False
+
+    def apply(self, x: Array) -> Array:
+        return (x > self.threshold).astype(x.dtype)
+
+
+class ArrayFeatureExtractor(OnnxOp):
+    """The features `indices` of the last axis. A vector is taken as a batch of one."""
+
+    onnx_domain = _DOMAIN
+
+    def apply(self, x: MaybeStatic, indices: MaybeStatic) -> Value:
+        if x.dtype == STRING or isinstance(indices, np.ndarray):
+            indices = concrete(indices)
+            if any(not 0 <= index < x.shape[-1] for index in indices.ravel().tolist()):
+                raise ValueError(f"indices {indices.tolist()} are not all in [0, {x.shape[-1]})")
+        xp = np if x.dtype == STRING else jnp
+        return xp.take(xp.atleast_2d(to_device(x)), indices.ravel(), axis=-1)
+
+
+class LabelEncoder(OnnxOp):
+    """Replaces each element that is among `keys` by that one of `values`, and others by `default`.
+
+    `default` is -1, -0.0 or `"_Unused"` unless given. A NaN key matches every NaN.
+    """
+
+    keys: np.ndarray
+    values: np.ndarray
+    default: np.ndarray | None = None
+
+    onnx_domain = _DOMAIN
+    differentiable = False
+
+    def validate(self) -> None:
+        if self.keys.ndim != 1 or self.keys.shape != self.values.shape:
+            raise ValueError(
+                f"keys {self.keys.shape} and values {self.values.shape} must be equally long lists."
+            )
+
+    @classmethod
+    def from_onnx(cls, node: OnnxNode) -> Op:
+        given = dict(node.attributes)
+        if "classes_strings" in given:  # Version 1 maps by position, in either direction.
+            classes = given.pop("classes_strings")
+            decodes = "default_string" in given and "default_int64" not in given
+            if node.inputs[0].dtype is not None:
+                decodes = node.inputs[0].dtype != STRING
+            given["values_strings" if decodes else "keys_strings"] = classes
+            given["keys_int64s" if decodes else "values_int64s"] = range(len(classes))
+        dtypes = {"tensor": None, "strings": STRING, "int64s": np.int64, "floats": np.float32}
+        tables = {}
+        for side in ("keys", "values"):
+            kinds = [kind for kind in dtypes if f"{side}_{kind}" in given]
+            if len(kinds) != 1:
+                raise ValueError(f"LabelEncoder: exactly one {side}_* attribute must be set.")
+            tables[side] = np.asarray(given[f"{side}_{kinds[0]}"], dtypes[kinds[0]])
+        kind = {"O": "string", "f": "float"}.get(tables["values"].dtype.kind, "int64")
+        return cls(**tables, default=given.get("default_tensor", given.get(f"default_{kind}")))
+
+    @property
+    def runs_on_host(self) -> bool:
+        return STRING in (_table(self.keys).dtype, _table(self.values).dtype)
+
+    def apply(self, x: Value) -> Value:
+        values = _table(self.values)
+        default = self.default
+        if default is None:
+            default = np.asarray({"O": "_Unused", "f": -0.0}.get(values.dtype.kind, -1))
+        table = np.append(values, default.astype(values.dtype))
+        positions = _find(_table(self.keys), x)
+        if self.runs_on_host:
+            return np.asarray(table[positions], table.dtype)
+        return to_device(table)[positions]
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return TensorType(inputs[0].shape, _table(self.values).dtype)
+
+
+class TfIdfVectorizer(OnnxOp):
+    """Counts the pool's n-grams in each row of tokens, `[C]` or `[N, C]`.
+
+    The pool lists its 1-grams, then its 2-grams and so on, from the offsets `ngram_counts`. The
+    tokens of an n-gram may be evenly spaced, up to `max_skip_count` apart. Its count goes to the
+    column in `ngram_indexes`, capped at 1 for `"IDF"` and times `ngram_weights` unless for `"TF"`.
+    """
+
+    mode: Literal["TF", "IDF", "TFIDF"]
+    min_gram_length: int
+    max_gram_length: int
+    max_skip_count: int
+    ngram_counts: tuple[int, ...]
+    ngram_indexes: tuple[int, ...]
+    pool_int64s: tuple[int, ...] = ()
+    pool_strings: tuple[str, ...] = ()
+    ngram_weights: tuple[float, ...] = ()
+
+    onnx_renames: ClassVar[Mapping[str, str | None]] = {"weights": "ngram_weights"}
+    differentiable = False
+
+    def validate(self) -> None:
+        if bool(self.pool_int64s) == bool(self.pool_strings):
+            raise ValueError("exactly one of pool_int64s and pool_strings must be set.")
+        if (count := sum(len(grams) for grams in self._grams)) != len(self.ngram_indexes):
+            raise ValueError(f"ngram_indexes must have an entry for each of the {count} n-grams.")
+
+    @property
+    def runs_on_host(self) -> bool:
+        return bool(self.pool_strings)
+
+    @functools.cached_property
+    def _grams(self) -> list[np.ndarray]:
+        """For each n from 1, the pool's n-grams as rows."""
+        pool = np.array(self.pool_strings or self.pool_int64s, STRING if self.pool_strings else int)
+        parts = np.split(pool, self.ngram_counts)[1:]
+        return [part.reshape(len(part) // n, n) for n, part in enumerate(parts, 1)]
+
+    def apply(self, x: Value) -> Array:
+        if x.ndim not in (1, 2):
+            raise ValueError(f"x must have shape [C] or [N, C], got {x.shape}")
+        vocabulary = np.unique(np.concatenate([grams.ravel() for grams in self._grams]))
+        tokens = array_module(x).atleast_2d(_find(vocabulary, x))
+        counts = [
+            self._count(tokens, np.searchsorted(vocabulary, grams), len(vocabulary))
+            for grams in self._grams
+        ]
+        result = jnp.zeros((tokens.shape[0], max(self.ngram_indexes) + 1), jnp.float32)
+        scores = jnp.concatenate(counts, axis=1)
+        if self.mode == "IDF":
+            scores = jnp.minimum(scores, 1)
+        if self.mode != "TF" and self.ngram_weights:
+            scores *= np.array(self.ngram_weights, np.float32)
+        result = result.at[:, np.array(self.ngram_indexes)].add(scores)
+        return result if x.ndim == 2 else result[0]
+
+    def _count(self, tokens: Value, grams: np.ndarray, vocabulary_size: int) -> Array:
+        """How often each row of `grams` occurs in each row of `tokens`. Both hold token numbers."""
+        (rows, length), (number, n) = tokens.shape, grams.shape
+        counts = jnp.zeros((rows, number + 1), jnp.float32)  # The last column is for no match.
+        if not number or not self.min_gram_length <= n <= self.max_gram_length:
+            return counts[:, :-1]
+        # A trie, a level at a time: a prefix's number and the next token make the next key.
+        levels, prefixes = [], np.zeros(number, np.int64)
+        for column in grams.T:
+            keys = prefixes * vocabulary_size + column
+            level, prefixes = np.unique(keys, return_inverse=True)
+            levels.append(level)
+        xp = array_module(tokens)
+        for stride in range(1, 2 if n == 1 else min(self.max_skip_count + 2, length)):
+            starts = max(length - (n - 1) * stride, 0)
+            found = xp.zeros((rows, starts), int)
+            for offset, level in zip(itertools.count(0, stride), levels):
+                token = tokens[:, offset : offset + starts]
+                key = xp.where((found < 0) | (token < 0), -1, found * vocabulary_size + token)
+                found = _find(level, key)
+            counts = counts.at[jnp.arange(rows)[:, None], found].add(1)
+        return counts[:, prefixes]
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        shape, columns = inputs[0].shape, max(self.ngram_indexes) + 1
+        return TensorType(None if shape is None else (*shape[:-1], columns), np.dtype(np.float32))
+
+
+_COMPARISONS = (lax.le, lax.lt, lax.ge, lax.gt, lax.eq, lax.ne)
+_MEMBER = len(_COMPARISONS)
+
+
+class TreeEnsemble(OnnxOp):
+    """Scores `[N, features]` with decision trees, giving `[N, n_targets]`.
+
+    The fields are ONNX's. `nodes_modes` is 0 to 6 for `<=`, `<`, `>=`, `>`, `==`, `!=` and
+    membership; `aggregate_function` is 0 to 3 for the mean, sum, minimum and maximum; and
+    `post_transform` is 0 to 4 for none, softmax, logistic, softmax over non-zeros and probit.
+    """
+
+    n_targets: int
+    tree_roots: np.ndarray
+    nodes_featureids: np.ndarray
+    nodes_modes: np.ndarray
+    nodes_splits: np.ndarray
+    nodes_truenodeids: np.ndarray
+    nodes_trueleafs: np.ndarray
+    nodes_falsenodeids: np.ndarray
+    nodes_falseleafs: np.ndarray
+    leaf_targetids: np.ndarray
+    leaf_weights: np.ndarray
+    nodes_missing_value_tracks_true: np.ndarray | None = None
+    membership_values: np.ndarray | None = None
+    aggregate_function: Literal[0, 1, 2, 3] = 1
+    post_transform: Literal[0, 1, 2, 3, 4] = 0
+
+    onnx_domain = _DOMAIN
+    onnx_renames: ClassVar[Mapping[str, str | None]] = {"nodes_hitrates": None}
+    differentiable = False
+
+    def validate(self) -> None:
+        nodes, leaves = len(self.nodes_modes), len(self.leaf_weights)
+        for name, table in self.settings().items():
+            size = {"nodes": nodes, "leaf": leaves}.get(name.partition("_")[0])
+            if size is not None and table is not None and table.shape != (size,):
+                raise ValueError(f"{name} has shape {table.shape}, but needs ({size},).")
+        for name, table, bound in (
+            ("tree_roots", self.tree_roots, nodes),
+            ("nodes_modes", self.nodes_modes, _MEMBER + 1),
+            ("leaf_targetids", self.leaf_targetids, self.n_targets),
+            (
+                "nodes_truenodeids",
+                self.nodes_truenodeids,
+                np.where(self.nodes_trueleafs, leaves, nodes),
+            ),
+            (
+                "nodes_falsenodeids",
+                self.nodes_falsenodeids,
+                np.where(self.nodes_falseleafs, leaves, nodes),
+            ),
+        ):
+            if ((table < 0) | (table >= bound)).any():
+                raise ValueError(f"{name} has an entry that is out of range.")
+        try:
+            graphlib.TopologicalSorter(dict(enumerate(self._children.T.tolist()))).prepare()
+        except graphlib.CycleError as error:
+            raise ValueError(f"the nodes {error.args[1]} form a cycle.") from None
+        if len(self._sets) != np.count_nonzero(self.nodes_modes == _MEMBER):
+            raise ValueError("membership_values must have a set for each membership node.")
+
+    @functools.cached_property
+    def _children(self) -> np.ndarray:
+        """The false and the true child of each node, with leaf `i` as `~i`."""
+        children = np.stack([self.nodes_falsenodeids, self.nodes_truenodeids])
+        return np.where([self.nodes_falseleafs, self.nodes_trueleafs], ~children, children)
+
+    @functools.cached_property
+    def _sets(self) -> np.ndarray:
+        """The set of each membership node as a row, filled out with NaN."""
+        values = np.zeros(0) if self.membership_values is None else self.membership_values
+        sets = np.split(values, np.flatnonzero(np.isnan(values[:-1])) + 1) if values.size else []
+        table = np.full((len(sets), max(map(len, sets), default=0)), np.nan)
+        for row, members in zip(table, sets, strict=True):
+            row[: len(members)] = members
+        return table
+
+    def apply(self, x: Array) -> Array:
+        needed = int(self.nodes_featureids.max(initial=0)) + 1
+        if x.ndim != 2 or x.shape[1] < needed:
+            raise ValueError(f"x must be [N, features], with at least {needed} features")
+        leaves = self._descend(x)
+        weights = jnp.asarray(self.leaf_weights, x.dtype)[leaves]
+        index = jnp.arange(x.shape[0])[:, None], to_device(self.leaf_targetids)[leaves]
+        zeros = jnp.zeros((x.shape[0], self.n_targets), x.dtype)
+        if self.aggregate_function < 2:
+            scores = zeros.at[index].add(weights)
+            scores /= 1 if self.aggregate_function else len(self.tree_roots)
+        else:
+            sign = -1 if self.aggregate_function == 2 else 1
+            best = (zeros - jnp.inf).at[index].max(sign * weights)
+            scores = jnp.where(zeros.at[index].set(1), sign * best, 0)
+        transforms: tuple[Any, ...] = (
+            lambda scores: scores,
+            jax.nn.softmax,
+            jax.nn.sigmoid,
+            lambda scores: jax.nn.softmax(scores, where=scores != 0),
+            lambda scores: 2**0.5 * lax.erf_inv(2 * scores - 1),
+        )
+        return transforms[self.post_transform](scores)
+
+    def _descend(self, x: Array) -> Array:
+        """The leaf that each row reaches in each tree. All rows and trees step together."""
+
+        def step(positions: Array) -> Array:
+            def of(table: np.ndarray) -> Array:
+                return to_device(table)[jnp.maximum(positions, 0)]
+
+            value = jnp.take_along_axis(lax.stop_gradient(x), of(self.nodes_featureids), axis=1)
+            split = of(self.nodes_splits).astype(x.dtype)
+            tests = [compare(value, split) for compare in _COMPARISONS]
+            if len(self._sets):
+                rows = of(np.cumsum(self.nodes_modes == _MEMBER) - 1)
+                tests.append((jnp.asarray(self._sets, x.dtype)[rows] == value[..., None]).any(-1))
+            taken = lax.select_n(of(self.nodes_modes).astype(jnp.int32), *tests)
+            missing = self.nodes_missing_value_tracks_true
+            taken = jnp.where(jnp.isnan(value), missing is not None and of(missing != 0), taken)
+            following = jnp.where(taken, of(self._children[1]), of(self._children[0]))
+            return jnp.where(positions < 0, positions, following)
+
+        roots = jnp.broadcast_to(to_device(self.tree_roots), (x.shape[0], len(self.tree_roots)))
+        return ~lax.while_loop(lambda positions: (positions >= 0).any(), step, roots)

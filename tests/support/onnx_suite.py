@@ -1,0 +1,177 @@
+"""ONNX's own test cases, and the checks that are run on each."""
+
+import dataclasses
+import functools
+import warnings
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import onnx.backend.test
+from jax.test_util import check_grads
+from onnx import numpy_helper
+from onnx.backend.test.case.node import collect_testcases
+
+from graph import Tensor, load_onnx, ops
+from graph.onnx import backend
+from graph.op import Role
+
+from .onnx_models import as_function, assert_same
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    model: onnx.ModelProto
+    inputs: list
+    outputs: list
+    rtol: float = 1e-3
+    atol: float = 1e-7
+
+    @property
+    def feeds(self):
+        stored = {tensor.name for tensor in self.model.graph.initializer}
+        names = [x.name for x in self.model.graph.input if x.name not in stored]
+        return dict(zip(names, self.inputs, strict=True))
+
+
+def _arrays(values):
+    def convert(value):
+        if isinstance(value, onnx.TensorProto):
+            return numpy_helper.to_array(value)
+        return (
+            _arrays(value)
+            if isinstance(value, list)
+            else value
+            if value is None
+            else np.asarray(value)
+        )
+
+    return [convert(value) for value in values]
+
+
+@functools.cache
+def node_cases():
+    with warnings.catch_warnings(action="ignore"):  # The cases overflow on purpose.
+        cases = collect_testcases()
+    return [
+        Case(case.name, case.model, _arrays(inputs), _arrays(outputs), case.rtol, case.atol)
+        for case in cases
+        for inputs, outputs in case.data_sets
+    ]
+
+
+def simple_cases():
+    def tensors(folder, kind):
+        return _arrays(map(onnx.load_tensor, sorted(folder.glob(f"test_data_set_0/{kind}_*.pb"))))
+
+    folders = sorted(Path(onnx.backend.test.__file__).parent.glob("data/simple/*"))
+    return [
+        Case(x.name, onnx.load(x / "model.onnx"), tensors(x, "input"), tensors(x, "output"))
+        for x in folders
+    ]
+
+
+def _assert_outputs(case, actual):
+    """The suite's own comparison, which allows bfloat16 two units in the last place."""
+    assert len(actual) == len(case.outputs)
+    for result, expected in zip(actual, case.outputs, strict=True):
+        coarse = getattr(expected, "dtype", None) == jnp.bfloat16
+        assert_same(result, expected, max(case.rtol, 2**-6 * coarse), case.atol)
+
+
+def check_backend(case):
+    actual = backend.prepare(case.model).run(case.inputs)
+    with jax.enable_x64(True):
+        _assert_outputs(case, actual)
+
+
+def _shape_giving_inputs(graph):
+    """The inputs from which a shape, a trip count or the choice of a branch is computed."""
+    needed = set()
+    for index, node in reversed(list(enumerate(graph.nodes))):
+        steering = {ops.Loop: 2, ops.If: 1}.get(type(node.op), 0)
+        for position, edge in enumerate(node.inputs):
+            role = node.op.schema().role(position)
+            decides = role is Role.STATIC or position < steering
+            if edge is not None and (decides or (index in needed and role is not Role.SHAPE_ONLY)):
+                needed.add(edge[0])
+    return {graph.nodes[i].name for i in needed if isinstance(graph.nodes[i].op, ops.Input)}
+
+
+def with_constant_shapes(case):
+    """The case with initializers for its shape-giving inputs."""
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    feeds = case.feeds
+    for name in _shape_giving_inputs(load_onnx(model)):
+        if isinstance(feeds[name], np.ndarray):
+            model.graph.initializer.append(numpy_helper.from_array(feeds.pop(name), name))
+    return dataclasses.replace(case, model=model, inputs=list(feeds.values()))
+
+
+def is_jittable(case):
+    """Whether the case is free of strings, images and sizes that depend on data."""
+    strings = any(x.dtype == object for x in jax.tree.leaves([case.inputs, case.outputs]))
+    sized_by_data = {"Compress", "ImageDecoder", "NonMaxSuppression", "NonZero", "Unique"}
+    return not strings and not any(x.op_type in sized_by_data for x in case.model.graph.node)
+
+
+def check_one_program(case):
+    """The case passes under the caller's `jit`. Call `check_backend` too."""
+    with jax.enable_x64(True):
+        constant = with_constant_shapes(case)
+        function = jax.jit(functools.partial(as_function(constant.model), key=jax.random.key(0)))
+        if len(constant.inputs) < len(case.inputs):
+            _assert_outputs(case, function(*constant.inputs))
+        else:  # If it traces as one program, that is the program that the backend runs.
+            function.trace(*case.inputs)
+
+
+def check_recorded_types(case):
+    """Each output's recorded shape and dtype are the real ones, where data doesn't decide them."""
+    with jax.enable_x64(True):
+        constant = with_constant_shapes(case)
+        graph = load_onnx(constant.model)
+        exact = is_jittable(case) and all(isinstance(x, np.ndarray) for x in case.inputs)
+        declared = [x.shape for x in graph.inputs]
+        exact = exact and declared == [x.shape for x in constant.inputs]
+        for edge, expected in zip(graph.outputs, case.outputs, strict=True):
+            if not isinstance(expected, np.ndarray):
+                continue
+            tensor = Tensor(graph, edge)
+            shape, dtype = tensor.shape, tensor.dtype
+            if not exact:
+                dtype = expected.dtype if dtype is None else dtype
+                sizes = zip(shape or expected.shape, expected.shape, strict=True)
+                shape = tuple(size if isinstance(size, int) else real for size, real in sizes)
+            assert (shape, dtype) == (expected.shape, expected.dtype), f"recorded {shape} {dtype}"
+
+
+def check_gradients(case):
+    """`check_grads` in every float input, in float64, at a point moved off any tie or kink."""
+    rng = np.random.default_rng(0)
+    with jax.enable_x64(True):
+        case = with_constant_shapes(case)
+        for declared in case.model.graph.input:
+            declared.ClearField("type")
+        leaves, structure = jax.tree.flatten(case.inputs)
+        floats = [i for i, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.floating)]
+        function = as_function(case.model)
+
+        @jax.jit
+        def of_floats(*xs):
+            given = dict(zip(floats, xs, strict=True))
+            inputs = structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)])
+            outputs = jax.tree.leaves(function(*inputs, key=jax.random.key(0)))
+            return [y for y in outputs if jnp.issubdtype(y.dtype, jnp.floating)]
+
+        point = [
+            leaves[i].astype(np.float64) * 0.97 + rng.uniform(0.005, 0.025, leaves[i].shape)
+            for i in floats
+        ]
+        assert point, "the case has no float input"
+        assert all(np.isfinite(y).all() for y in of_floats(*point)) and of_floats(*point)
+        check_grads(of_floats, point, order=1, modes=["rev"], eps=1e-6, rtol=1e-4, atol=1e-4)
