@@ -44,15 +44,23 @@ from .arithmetic import (
     pow,
     sub,
 )
+from .cross_entropy import cross_entropy, cross_entropy_and_grad
 from .dispatch import Implementation, default_implementation
 from .elementwise import elementwise
+from .linear_cross_entropy import linear_cross_entropy
+from .loss_options import LossOptions
+from .loss_rows import CrossEntropyStats
 from .masked import masked_fill, where
 
 __all__ = [
+    "CrossEntropyStats",
     "Implementation",
+    "LossOptions",
     "add",
     "celu",
     "clip",
+    "cross_entropy",
+    "cross_entropy_and_grad",
     "default_implementation",
     "div",
     "elem_mean",
@@ -71,6 +79,7 @@ __all__ = [
     "leaky_relu",
     "less",
     "less_equal",
+    "linear_cross_entropy",
     "logsigmoid",
     "masked_fill",
     "maximum",

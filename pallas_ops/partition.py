@@ -131,14 +131,28 @@ def _shard(local: _Local, arrays: Sequence[Array], rank: int, mapped: int, inter
     if not mesh.explicit_axes:
         return local(*arrays)
     split = _RowSplit(mesh, types, rank, mapped)
+    run = functools.partial(split.run, local)
+    results = split.row_spec, split.sum_spec
+    return on_each_device(run, arrays, mesh, split.operand_specs, results)
+
+
+def on_each_device(
+    function: Callable[..., Any], operands: Sequence[Any], mesh: Any, in_specs: Any, out_specs: Any
+) -> Any:
+    """`shard_map` over the explicit axes of `mesh`, after moving the operands to `in_specs`."""
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), tuple(in_specs))
+    used = {name for spec in jax.tree.leaves(in_specs) for x in spec for name in mesh_axes(x)}
+    # Naming no axis means all of them, less any that an enclosing `vmap` is sharded over.
+    whole_mesh = len(mesh.explicit_axes) == len(mesh.axis_names)
+    if not whole_mesh and not used:
+        return function(*operands)
     return jax.shard_map(
-        functools.partial(split.run, local),
+        function,
         mesh=mesh,
-        axis_names=set(mesh.explicit_axes),
-        in_specs=split.operand_specs,
-        out_specs=(split.row_spec, split.sum_spec),
-        check_vma=bool(varying_axes(arrays)),
-    )(*jax.reshard(tuple(arrays), tuple(NamedSharding(mesh, s) for s in split.operand_specs)))
+        axis_names=set() if whole_mesh else used,
+        in_specs=tuple(in_specs),
+        out_specs=out_specs,
+    )(*jax.reshard(tuple(operands), shardings))
 
 
 def _shard_automatically(local: _Local, rank: int, mapped: int) -> _Local:
@@ -170,7 +184,9 @@ def _shard_automatically(local: _Local, rank: int, mapped: int) -> _Local:
 
     def partition(mesh: Any, operands: Any, results: Any) -> Any:
         if mesh.empty:  # The program names no mesh, so there are no axes to split or sum over.
-            mesh = jax.sharding.Mesh(sorted(operands[0].sharding.device_set, key=lambda d: d.id), ("all",))
+            mesh = jax.sharding.Mesh(
+                sorted(operands[0].sharding.device_set, key=lambda d: d.id), ("all",)
+            )
         split = _RowSplit(mesh, operands, rank, mapped)
         rows, totals = results
         return (

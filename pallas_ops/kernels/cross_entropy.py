@@ -1,0 +1,318 @@
+"""The cross-entropy kernels: summarise each row, write its gradient over it, or do both.
+
+A long row gets a block, and a short one a thread. Neither reads or writes an element that isn't
+its own, so rows of any length work in place with no padding.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ..softmax_rows import (
+    DROPPED,
+    NO_COLUMN,
+    Along,
+    Formula,
+    Pullback,
+    Seed,
+    Summary,
+    accumulation_dtype,
+)
+from . import mosaic, threads
+from .mosaic import LANES, Index, Ref
+from .threads import Window
+
+# 16-byte loads that a thread issues before it uses one. With four, two resident warpgroups have
+# the 16 KB in flight that an H100's multiprocessor needs.
+RUNS_PER_TILE = 4
+# A thread's setup and merging take some 150 instructions, which this many elements dilute.
+ELEMENTS_PER_THREAD = 112
+MAX_WARPGROUPS = 4  # Leaves a thread 128 registers, so that no option spills.
+FEW_ROWS = 264  # Two for each multiprocessor of an H100. Below this, latency counts, not work.
+MAX_SHORT_ROW_BYTES = 128  # A thread holds its whole row in registers.
+# The shared memory that a block can have, less 3 KB for the reductions; 96 KB on other GPUs.
+MAX_HELD_BYTES = {80: 160 << 10, 90: 224 << 10, 100: 224 << 10, 103: 224 << 10}
+
+
+class _Refs(NamedTuple):
+    """The kernel's operands, each flat. Those that a sweep doesn't have are None."""
+
+    logits: Ref  # The gradient overwrites them.
+    labels: Ref
+    class_weights: Ref
+    steer: Pullback | Seed | None
+    summary: Summary | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Threads(Along):
+    """Reduces over the elements that each thread holds of one vector."""
+
+    size: int
+    run: int
+
+    def reduce(self, op: str, values: Array) -> Array:
+        return threads.fold(op, values, self.run)
+
+    def spread(self, values: Array) -> Array:
+        return threads.spread(values, self.size, self.run) if values.ndim else values
+
+    def exp(self, values: Array, gain: float) -> Array:
+        run = self.run if values.size == self.size else 1
+        return threads.exp2(values * (gain * math.log2(math.e)), run)
+
+
+@dataclasses.dataclass(frozen=True)
+class _WholeBlock(_Threads):
+    """Reduces thread vectors over every thread of a block."""
+
+    block: threads.Block
+
+    def reduce(self, op: str, values: Array) -> Array:
+        return self.block.reduce(op, values)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """How a block covers a long row.
+
+    The *interior* starts at the row's first 16-byte boundary and has a fixed length, in tiles that
+    the warpgroups take in turn. The few elements before and after it are the *edges*.
+    """
+
+    vocab: int
+    run: int
+    warpgroups: int
+    held: bool  # Whether the interior waits in shared memory between the two passes.
+
+    @classmethod
+    def choose(cls, rows: int, vocab: int, dtype: Any, two_passes: bool) -> "_Plan":
+        run = mosaic.run_length(dtype)
+        share = RUNS_PER_TILE * run if rows < FEW_ROWS else ELEMENTS_PER_THREAD
+        warpgroups = min(max(vocab // (LANES * share), 1), MAX_WARPGROUPS)
+        fits = vocab * dtype.itemsize <= MAX_HELD_BYTES.get(mosaic.architecture(), 96 << 10)
+        return cls(vocab, run, warpgroups, held=two_passes and fits)
+
+    @property
+    def interior(self) -> int:
+        slack = self.run - math.gcd(self.vocab, self.run)  # The longest edge before it.
+        return (self.vocab - slack) // self.run * self.run
+
+    def visit(self, row: Array, visit: Callable[..., Any], carry: Any, backwards: bool) -> Any:
+        """Folds `visit(carry, window of the logits, window of the held row or None)` over the row.
+
+        A thread gets the same elements on every visit, so the held row needs no barrier.
+        """
+        run, groups, tile = self.run, self.warpgroups, LANES * self.run * RUNS_PER_TILE
+        group = mosaic.warpgroup_index() if groups > 1 else 0
+        head = -(row * (self.vocab % run)) & (run - 1) if self.vocab % run else 0
+        tiles, rest = divmod(self.interior, tile)
+
+        def interior(carry: Any, start: Index, size: int, runs: int | None) -> Any:
+            window = Window(row, self.vocab, head + start, size, run, runs)
+            return visit(carry, window, Window(0, 0, start, size, run, runs) if self.held else None)
+
+        def last_tile(carry: Any) -> Any:
+            size = pl.cdiv(rest, LANES * run) * LANES * run
+            return interior(carry, tiles * tile, size, None if size == rest else rest // run)
+
+        def edges(carry: Any) -> Any:
+            end = head + self.interior
+            for start, length in (0, head), (end, self.vocab - end):
+                carry = visit(carry, Window(row, self.vocab, start, LANES, 1, length), None)
+            return carry
+
+        def only_in(owner: int, work: Callable[[Any], Any], carry: Any) -> Any:
+            if groups == 1:
+                return work(carry)
+            return lax.cond(group == owner % groups, work, lambda carry: carry, carry)
+
+        if tiles:
+            turns = lax.div(jnp.int32(tiles + groups - 1 - group), jnp.int32(groups))
+
+            def turn(i: Array, carry: Any) -> Any:
+                position = (turns - 1 - i if backwards else i) * groups + group
+                return interior(carry, position * tile, tile, None)
+
+            carry = lax.fori_loop(jnp.int32(0), turns, turn, carry)
+        if rest:
+            carry = only_in(tiles, last_tile, carry)
+        if self.interior < self.vocab:
+            carry = only_in(tiles + 1, edges, carry)
+        return carry
+
+
+def _nothing_seen(like: Summary) -> Summary:
+    """Each thread's summary before its first element."""
+    dtype = like.peak.dtype
+    start = Summary(float(jnp.finfo(dtype).min), 0, None, 0, 0, 0, 0, -math.inf, NO_COLUMN)
+    return Summary(*(
+        None if ref is None or value is None else mosaic.full(LANES, 1, value, ref.dtype)
+        for ref, value in zip(like, start, strict=True)
+    ))  # fmt: skip
+
+
+def _long_rows(formula: Formula, plan: _Plan, refs: _Refs, *scratch: Ref) -> None:
+    held, *shared = scratch if plan.held else (None, *scratch)
+    block, row, vocab = threads.Block(plan.warpgroups, *shared), mosaic.block_index(), plan.vocab
+    dtype, wide = refs.logits.dtype, accumulation_dtype(refs.logits.dtype)
+    label, leads = refs.labels[row], mosaic.warpgroup_index() == 0
+    column = jnp.maximum(label, 0)
+    weights = refs.class_weights
+    weights_stride = 0 if weights is None or weights.size == vocab else vocab
+
+    def class_weights(window: Window) -> Array | None:
+        if weights is None:
+            return None
+        return threads.load(weights, window._replace(stride=weights_stride, aligned=vocab % 4 == 0))
+
+    def absorb(earlier: Summary, window: Window, hold: Window | None) -> Summary:
+        logits = threads.load(refs.logits, window, -math.inf)
+        if hold is not None:
+            threads.store(held, hold, logits)
+        columns = window.column + mosaic.iota(window.size, window.run) if formula.stats else None
+        along = _Threads(window.size, window.run)
+        return formula.summarise(
+            along, logits.astype(wide), columns, class_weights(window), earlier
+        )
+
+    def summarise(out: Summary) -> Summary:
+        # Read before the merge, whose barrier then keeps it ahead of every write.
+        target = formula.score(refs.logits[mosaic.offset(row, vocab, column)].astype(wide))
+        parts = plan.visit(row, absorb, _nothing_seen(out), backwards=False)
+        summary = formula.merge(_WholeBlock(LANES, 1, block), parts)
+        summary = summary._replace(target=jnp.where(label >= 0, target, jnp.zeros_like(target)))
+
+        @pl.when(leads)
+        def _() -> None:
+            for ref, value in zip(jax.tree.leaves(out), jax.tree.leaves(summary), strict=True):
+                ref[row] = value
+
+        return summary
+
+    def write_gradient(pullback: Pullback) -> None:
+        def rewrite(_: None, window: Window, hold: Window | None) -> None:
+            logits = threads.load(refs.logits, window) if hold is None else threads.load(held, hold)
+            along, scores = _Threads(window.size, window.run), formula.score(logits.astype(wide))
+            gradient = formula.gradient(along, scores, class_weights(window), pullback, False)
+            threads.store(refs.logits, window, gradient.astype(dtype))
+
+        # What the first pass read last is the likeliest to be in the L2 cache still.
+        plan.visit(row, rewrite, None, backwards=refs.summary is not None)
+        block.synchronise()
+
+        # Patching the label's element afterwards saves three instructions on all the others.
+        @pl.when(leads & (label >= 0))
+        def _() -> None:
+            weight = None if weights is None else weights[mosaic.offset(row, weights_stride, label)]
+            gradient = formula.gradient(_Threads(1, 1), pullback.target, weight, pullback, True)
+            refs.logits[mosaic.offset(row, vocab, label)] = gradient.astype(dtype)
+
+    def clear(_: None, window: Window, hold: Window | None) -> None:
+        threads.store(refs.logits, window, mosaic.full(window.size, window.run, 0, dtype))
+
+    @pl.when(label != DROPPED)
+    def _() -> None:
+        steer = jax.tree.map(lambda ref: ref[row], refs.steer)
+        if refs.summary is not None:
+            summary = summarise(refs.summary)
+            steer = steer and formula.pullback(summary, steer)
+        if steer is not None:
+            write_gradient(steer)
+
+    if refs.steer is not None:
+        pl.when(label == DROPPED)(lambda: plan.visit(row, clear, None, backwards=False))
+
+
+def _short_rows(formula: Formula, vocab: int, refs: _Refs) -> None:
+    size, wide = LANES * vocab, accumulation_dtype(refs.logits.dtype)
+    block, rows = mosaic.block_index(), refs.labels.size
+    present = jnp.minimum(rows - block * LANES, LANES)
+    per_row = Window(block, LANES, 0, LANES, 1, present)
+    whole_rows = Window(block, size, 0, size, vocab, present)
+    along = _Threads(size, vocab)
+
+    labels = threads.load(refs.labels, per_row, DROPPED)
+    steer = jax.tree.map(lambda ref: threads.load(ref, per_row), refs.steer)
+    kept = labels - DROPPED  # Nonzero unless dropped.
+    logits = threads.load(refs.logits, whole_rows, wanted=kept).astype(wide)
+    weights = None if refs.class_weights is None else threads.load(refs.class_weights, whole_rows)
+    columns = threads.own_positions(size, vocab)
+    scores, is_label = formula.score(logits), columns == along.spread(labels)
+    zeros = mosaic.full(size, vocab, 0, wide)
+
+    if refs.summary is not None:
+        summary = formula.summarise(along, logits, columns, weights)
+        summary = summary._replace(target=along.reduce("sum", jnp.where(is_label, scores, zeros)))
+        jax.tree.map(lambda ref, x: threads.store(ref, per_row, x), refs.summary, summary)
+        steer = steer and formula.pullback(summary, steer)
+    if steer is not None:
+        # A dropped row reads as zeros, so a pullback of zeros gives it a gradient of zeros.
+        steer = jax.tree.map(lambda x: jnp.where(kept != 0, x, jnp.zeros_like(x)), steer)
+        gradient = formula.gradient(along, scores, weights, steer, is_label)
+        threads.store(refs.logits, whole_rows, gradient.astype(refs.logits.dtype))
+
+
+def sweep(
+    formula: Formula,
+    logits: Array,
+    labels: Array,
+    class_weights: Array | None,
+    steer: Pullback | Seed | None,
+    *,
+    interpret: bool,
+) -> tuple[Summary | None, Array | None]:
+    """`softmax_rows.sweep` on `[rows, V]` in one launch, except that no dropped row is summarised.
+
+    `class_weights` has one row, or as many as `logits`.
+    """
+    rows, vocab = logits.shape
+    summary = None
+    if not isinstance(steer, Pullback):
+        summary = formula.summary_like(labels.shape, logits.dtype, class_weights is not None)
+    body: Callable[..., None]
+    if vocab * logits.dtype.itemsize <= MAX_SHORT_ROW_BYTES:
+        body = functools.partial(_short_rows, formula, vocab)
+        blocks, warpgroups, scratch = pl.cdiv(rows, LANES), 1, []
+        if class_weights is not None:
+            class_weights = jnp.broadcast_to(class_weights, logits.shape)
+    else:
+        plan = _Plan.choose(rows, vocab, logits.dtype, two_passes=isinstance(steer, Seed))
+        body = functools.partial(_long_rows, formula, plan)
+        blocks, warpgroups = rows, plan.warpgroups
+        scratch = [plgpu.SMEM((plan.interior,), logits.dtype)] if plan.held else []
+        scratch += threads.Block.scratch(warpgroups, accumulation_dtype(logits.dtype), interpret)
+
+    inputs = [x.reshape(-1) for x in jax.tree.leaves((logits, labels, class_weights, steer))]
+    outputs = jax.tree.leaves(summary)
+    structure = jax.tree.structure(_Refs(logits, labels, class_weights, steer, summary))
+    in_place = steer is not None
+
+    def kernel(*refs: Ref) -> None:
+        count = structure.num_leaves  # Then comes the gradient, which is the logits again.
+        body(structure.unflatten(refs[:count]), *refs[count + in_place :])
+
+    suffix = "" if steer is None else "_backward" if summary is None else "_and_grad"
+    kernel.__name__ = f"cross_entropy{suffix}"
+    results = mosaic.launch(
+        kernel,
+        inputs,
+        outputs=outputs + inputs[:in_place],
+        aliases={0: len(outputs)} if in_place else {},
+        blocks=blocks,
+        warpgroups=warpgroups,
+        scratch=scratch,
+        interpret=interpret,
+        unsafe_no_auto_barriers=True,  # Threads share nothing except through `threads.Block`.
+        reduction_scratch_bytes=0,
+    )
+    gradient = results[-1].reshape(logits.shape) if in_place else None
+    return jax.tree.structure(summary).unflatten(results[: len(outputs)]), gradient
