@@ -1,4 +1,4 @@
-"""The loop behind `linear_cross_entropy`: a few kept rows at a time, from hidden state to gradient."""
+"""The loop behind `linear_cross_entropy`: from hidden state to gradient, a chunk at a time."""
 
 import functools
 from typing import Any, NamedTuple

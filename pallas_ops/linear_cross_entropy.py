@@ -74,7 +74,7 @@ def linear_cross_entropy(
     """`cross_entropy(hidden @ weight.T + bias, labels, ...)`, a chunk of rows at a time.
 
     Dropped rows cost no matrix product. For "mean" and "sum" the gradients are computed along with
-    the loss, in three products; for "none", and in float16, the backward pass recomputes the logits.
+    the loss, in three products; for "none", and in float16, the backward pass takes a fourth.
 
     Args:
         hidden: `[..., H]`.

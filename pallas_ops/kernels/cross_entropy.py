@@ -36,6 +36,8 @@ RUNS_PER_TILE = 4
 # A thread's setup and merging take some 150 instructions, which this many elements dilute.
 ELEMENTS_PER_THREAD = 112
 MAX_WARPGROUPS = 4  # Leaves a thread 128 registers, so that no option spills.
+# With several, JAX 0.10's interpreter compiles again for every block, and hangs on few cores.
+MAX_INTERPRETED_WARPGROUPS = 1
 FEW_ROWS = 264  # Two for each multiprocessor of an H100. Below this, latency counts, not work.
 MAX_SHORT_ROW_BYTES = 128  # A thread holds its whole row in registers.
 # The shared memory that a block can have, less 3 KB for the reductions; 96 KB on other GPUs.
@@ -94,10 +96,11 @@ class _Plan:
     held: bool  # Whether the interior waits in shared memory between the two passes.
 
     @classmethod
-    def choose(cls, rows: int, vocab: int, dtype: Any, two_passes: bool) -> "_Plan":
+    def choose(cls, rows: int, vocab: int, dtype: Any, two_passes: bool, interpret: bool) -> "_Plan":
         run = mosaic.run_length(dtype)
         share = RUNS_PER_TILE * run if rows < FEW_ROWS else ELEMENTS_PER_THREAD
-        warpgroups = min(max(vocab // (LANES * share), 1), MAX_WARPGROUPS)
+        most = MAX_INTERPRETED_WARPGROUPS if interpret else MAX_WARPGROUPS
+        warpgroups = min(max(vocab // (LANES * share), 1), most)
         fits = vocab * dtype.itemsize <= MAX_HELD_BYTES.get(mosaic.architecture(), 96 << 10)
         return cls(vocab, run, warpgroups, held=two_passes and fits)
 
@@ -285,7 +288,7 @@ def sweep(
         if class_weights is not None:
             class_weights = jnp.broadcast_to(class_weights, logits.shape)
     else:
-        plan = _Plan.choose(rows, vocab, logits.dtype, two_passes=isinstance(steer, Seed))
+        plan = _Plan.choose(rows, vocab, logits.dtype, isinstance(steer, Seed), interpret)
         body = functools.partial(_long_rows, formula, plan)
         blocks, warpgroups = rows, plan.warpgroups
         scratch = [plgpu.SMEM((plan.interior,), logits.dtype)] if plan.held else []
