@@ -29,7 +29,7 @@ def convert(x: Value, to: np.dtype, saturate: bool = True, round_mode: RoundMode
 
     def numbers(xp: Any, x: Value) -> Value:
         x = xp.asarray(x)
-        if xp is jnp and to.name.startswith("float6"):
+        if xp is jnp and to.name.startswith("float6_"):
             raise TypeError(f"XLA has no {to} arrays, so only constants can be converted to it")
         if to.name == "float8_e8m0fnu":
             return _power_of_two(xp, widened(x), saturate, round_mode).view(to)
@@ -37,7 +37,10 @@ def convert(x: Value, to: np.dtype, saturate: bool = True, round_mode: RoundMode
             largest = float(jnp.finfo(to).max)
             return xp.clip(widened(x), -largest, largest).astype(to)
         if jnp.issubdtype(to, jnp.integer) and jnp.iinfo(to).bits < 8:
-            return x.astype(np.int32).astype(to)  # Drops the high bits; XLA alone would clamp.
+            # XLA would clamp. As in NumPy, an integer wraps and a float out of range gives 0.
+            whole = x.astype(np.int32)
+            fits = (whole >= jnp.iinfo(to).min) & (whole <= jnp.iinfo(to).max)
+            return (xp.where(fits, whole, 0) if is_float(x) else whole).astype(to)
         if xp is np and "V" in (x.dtype.kind, to.kind):
             x = x.astype(np.float64)  # NumPy has no direct casts among the narrow types.
         return x.astype(held(xp, to))

@@ -20,8 +20,8 @@ class Gemm(OnnxOp):
 
     alpha: float = 1.0
     beta: float = 1.0
-    trans_a: bool = False
-    trans_b: bool = False
+    trans_a: bool | int = False
+    trans_b: bool | int = False
 
     def apply(self, a: Array, b: Array, c: Array | None = None) -> Array:
         if b.ndim != 2:
@@ -44,7 +44,7 @@ class GroupedMatMul(OnnxOp):
     product is computed, which keeps the op one matrix product under any transform.
     """
 
-    trans_b: bool = False
+    trans_b: bool | int = False
 
     def apply(
         self, x: Array, weights: Array, group_indices: Array, bias: Array | None = None

@@ -1,6 +1,7 @@
 """Fourier transforms, windows and mel filters.
 
-A signal's last axis has size 1 if it is real, or 2 for the real and imaginary parts.
+A signal's last axis has size 1 if it is real, or 2 for the real and imaginary parts. Transforms
+are computed in JAX's default float type: float32, or float64 with x64 on.
 """
 
 from typing import Any
@@ -11,7 +12,7 @@ from jax import lax
 from numpy.lib.array_utils import normalize_axis_index
 
 from ..op import Array, DType, OnnxNode, OnnxOp, Op, Static, canonical
-from .common import scalar, widened
+from .common import scalar
 
 __all__ = ["BlackmanWindow", "Dft", "HammingWindow", "HannWindow", "MelWeightMatrix", "Stft"]
 
@@ -19,7 +20,7 @@ __all__ = ["BlackmanWindow", "Dft", "HammingWindow", "HannWindow", "MelWeightMat
 def _numbers(signal: Array) -> Array:
     if signal.ndim < 2 or signal.shape[-1] not in (1, 2):
         raise ValueError("a signal needs a last axis of size 1 (real) or 2 (complex)")
-    parts = jnp.unstack(widened(signal), axis=-1)
+    parts = jnp.unstack(signal.astype(float), axis=-1)
     return lax.complex(*parts) if len(parts) == 2 else parts[0]
 
 
