@@ -42,6 +42,12 @@ class Memory:
 
     def load(self, threads, addresses, width):
         """Returns a row of bytes for each thread, and whether they came from a buffer."""
+        elsewhere = abs(addresses - addresses[0]) >= 2 ** (REGION_SHIFT - 1)
+        if elsewhere.any():  # A select between two loads can compile to a select of pointers.
+            rows = np.empty((len(threads), width), np.uint8)
+            for part in elsewhere, ~elsewhere:
+                rows[part], is_buffer = self.load(threads[part], addresses[part], width)
+            return rows, is_buffer
         region, offsets = self._locate(threads, addresses, width)
         self._note(region, threads, offsets, width, None)
         data = _elements(self.data[region], width)[offsets // width]
