@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import pallas_ops
 
 from ..op import Array, Context, Op, Weight, nested_weights
+from .common import widened
 from .convolution import Conv2d, ConvPadding, PaddingMode
 from .normalisation import BatchNorm2d
 from .spatial import (
@@ -14,7 +15,6 @@ from .spatial import (
     require_float,
     require_layout,
     require_positive,
-    widen,
 )
 
 __all__ = ["Attention", "ChannelBiasAdd", "ChannelCat", "ChannelChunk", "Conv2dBnSilu"]
@@ -159,6 +159,6 @@ class Attention(Op):
         heads = member("qkv", x).reshape(batch, self.num_heads, per_head, height * width)
         q, k, v = jnp.split(heads, [self.key_dim, 2 * self.key_dim], axis=2)
         # Not `jax.nn.dot_product_attention`, which needs values as wide as the keys.
-        scores = jnp.einsum("nhdq,nhdk->nhqk", widen(q), widen(k)) * self.key_dim**-0.5
+        scores = jnp.einsum("nhdq,nhdk->nhqk", widened(q), widened(k)) * self.key_dim**-0.5
         mixed = jnp.einsum("nhdk,nhqk->nhdq", v, jax.nn.softmax(scores).astype(x.dtype))
         return x + member("proj", mixed.reshape(x.shape) + member("pe", v.reshape(x.shape)))

@@ -10,6 +10,7 @@ from jax import lax
 from jax.core import max_dim
 
 from ..op import Array, Context, Fixed, OnnxOp, Op, Static, Weight, uniform
+from .common import widened
 from .padding import pad_as_layer
 from .sampling import interpolate, linear_taps
 from .spatial import (
@@ -23,7 +24,6 @@ from .spatial import (
     require_layout,
     require_positive,
     require_shape,
-    widen,
 )
 
 __all__ = [
@@ -356,7 +356,7 @@ class DeformConv(_OnnxConv):
 
         # Each offset group of each sample is an image of its own.
         images = batch * self.offset_group
-        offsets = widen(offset).reshape(images, *window.kernel, window.rank, *places)
+        offsets = widened(offset).reshape(images, *window.kernel, window.rank, *places)
         offsets = jnp.moveaxis(offsets, 1 + window.rank, 0)
         points = [linear_taps(tap + offsets[axis]) for axis, tap in enumerate(window.taps(sizes))]
         patches = interpolate(x.reshape(images, channels // self.offset_group, *sizes), points)
@@ -402,6 +402,6 @@ class CausalConvWithState(OnnxOp):
         if length == 0:
             return x, past
         joined = jnp.concatenate([past, x], axis=2)
-        y = _convolve(widen(joined), weight, bias, window, channels)
+        y = _convolve(widened(joined), weight, bias, window, channels)
         y = y if self.activation == "none" else jax.nn.silu(y)
         return y.astype(x.dtype), joined[:, :, length:]

@@ -8,8 +8,9 @@ import numpy as np
 from jax import lax
 
 from ..op import Array, Fixed, OnnxNode, OnnxOp, Op, Static, TensorType, canonical
+from .common import widened
 from .sampling import Taps, linear_taps
-from .spatial import require_layout, require_positive, require_shape, widen
+from .spatial import require_layout, require_positive, require_shape
 
 __all__ = ["MaxRoiPool", "NonMaxSuppression", "RoiAlign"]
 
@@ -43,10 +44,10 @@ class RoiAlign(OnnxOp):
         @jax.checkpoint  # Or the gradient would keep a copy of the image for each region.
         def pool(region: tuple[Array, Array]) -> Array:
             (x1, y1, x2, y2), index = region
-            rows = self._pool_rows(widen(x[index]), y1, y2, self.output_height)
+            rows = self._pool_rows(widened(x[index]), y1, y2, self.output_height)
             return self._pool_rows(rows.mT, x1, x2, self.output_width).mT.astype(x.dtype)
 
-        return lax.map(pool, (widen(rois) * self.spatial_scale, batch_indices))
+        return lax.map(pool, (widened(rois) * self.spatial_scale, batch_indices))
 
     def _pool_rows(self, image: Array, start: Array, end: Array, bins: int) -> Array:
         """`[C, size, W]` to `[C, bins, W]`. Both modes are separable, as no weight is negative."""
@@ -97,7 +98,7 @@ class MaxRoiPool(OnnxOp):
 
         @jax.checkpoint
         def pool(roi: Array) -> Array:
-            x1, y1, x2, y2 = lax.round(widen(roi[1:]) * self.spatial_scale).astype(int)
+            x1, y1, x2, y2 = lax.round(widened(roi[1:]) * self.spatial_scale).astype(int)
             rows = _bin_members(y1, y2, self.pooled_shape[0], x.shape[2])
             columns = _bin_members(x1, x2, self.pooled_shape[1], x.shape[3])
             y = jnp.where(rows[..., None], x[roi[0].astype(int), :, None], -jnp.inf).max(2)

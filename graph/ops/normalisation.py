@@ -7,16 +7,28 @@ from typing import Any, ClassVar, Literal
 import jax.numpy as jnp
 from jax import lax
 
-from ..op import Array, Context, DType, OnnxNode, OnnxOp, Op, Statistic, Weight, canonical
+from ..op import (
+    Array,
+    Context,
+    DType,
+    OnnxNode,
+    OnnxOp,
+    Op,
+    Statistic,
+    TensorType,
+    Weight,
+    canonical,
+)
+from .common import CountsOutputs, first, widened
 from .spatial import (
     Sizes,
     along_channels,
+    is_known,
     require_float,
     require_layout,
     require_positive,
     require_shape,
     root,
-    widen,
 )
 
 __all__ = [
@@ -43,12 +55,12 @@ __all__ = [
 def _moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
     """The mean and the biased variance, in two passes so that a large mean costs no precision."""
     require_float(x)
-    mean = jnp.mean(widen(x), axes, keepdims=True)
-    return mean, jnp.mean(jnp.square(widen(x) - mean), axes, keepdims=True)
+    mean = jnp.mean(widened(x), axes, keepdims=True)
+    return mean, jnp.mean(jnp.square(widened(x) - mean), axes, keepdims=True)
 
 
 def _standardise(x: Array, mean: Array, variance: Array, eps: float) -> Array:
-    return (widen(x) - mean) * lax.rsqrt(variance + eps)
+    return (widened(x) - mean) * lax.rsqrt(variance + eps)
 
 
 def _affine(y: Array, scale: Array | None, bias: Array | None, dtype: Any) -> Array:
@@ -84,10 +96,17 @@ class _OverTrailingAxes(Op):
     def validate(self) -> None:
         require_positive(normalized_shape=min(self.shape, default=0))
 
-    def first_axis(self, x: Array) -> int:
-        if x.shape[-len(self.shape) :] != self.shape:
+    def first_axis(self, x: Any) -> int:
+        axis = -len(self.shape)
+        pairs = zip(x.shape[axis:], self.shape, strict=True)
+        if len(x.shape) < -axis or any(is_known(size) and size != needed for size, needed in pairs):
             raise ValueError(f"needs an input whose shape ends with {self.shape}")
-        return -len(self.shape)
+        return axis
+
+    def infer(self, x: Any) -> Any:
+        if x.shape is None or all(map(is_known, x.shape[self.first_axis(x) :])):
+            return NotImplemented
+        return TensorType((*x.shape[: self.first_axis(x)], *self.shape), x.dtype)
 
 
 class LayerNorm(_OverTrailingAxes):
@@ -116,7 +135,7 @@ class RmsNorm(_OverTrailingAxes):
 
 def _divide_by_rms(x: Array, axis: int, eps: float) -> Array:
     require_float(x)
-    x = widen(x)
+    x = widened(x)
     return x * lax.rsqrt(jnp.mean(jnp.square(x), _axes_from(axis, x), keepdims=True) + eps)
 
 
@@ -131,29 +150,23 @@ class RMSNormalization(OnnxOp):
         return _affine(_divide_by_rms(x, self.axis, self.epsilon), scale, None, scale.dtype)
 
 
-class LayerNormalization(OnnxOp):
+class LayerNormalization(CountsOutputs):
     """Standardises the axes from `axis` on, then scales and shifts.
 
-    With `return_statistics`, the mean and the inverse standard deviation follow, as `stash_type`.
+    The second and third outputs are the mean and the inverse standard deviation, as `stash_type`.
     """
 
     axis: int = -1
     epsilon: float = 1e-5
     stash_type: DType = "float32"
-    return_statistics: bool = False
-
-    @classmethod
-    def from_onnx(cls, node: OnnxNode) -> Op:
-        node.attributes["return_statistics"] = node.num_outputs > 1
-        return super().from_onnx(node)
+    num_outputs: int = 1
 
     def apply(self, x: Array, scale: Array | None = None, bias: Array | None = None) -> Any:
         mean, variance = _moments(x, _axes_from(self.axis, x))
         y = _affine(_standardise(x, mean, variance, self.epsilon), scale, bias, x.dtype)
-        if not self.return_statistics:
-            return y
-        stash = canonical(self.stash_type)
-        return y, mean.astype(stash), lax.rsqrt(variance + self.epsilon).astype(stash)
+        statistics = mean, lax.rsqrt(variance + self.epsilon)
+        stashed = (statistic.astype(canonical(self.stash_type)) for statistic in statistics)
+        return first((y, *stashed), self.num_outputs)
 
 
 def _standardise_groups(x: Array, groups: int, eps: float) -> Array:
@@ -247,14 +260,14 @@ class BatchNormalization(OnnxOp):
         if self.training_mode:
             moments = _moments(channels, (0, *range(1 + len(shape), x.ndim)))
         else:
-            moments = along_channels(widen(mean), x), along_channels(widen(var), x)
+            moments = along_channels(widened(mean), x), along_channels(widened(var), x)
         y = _standardise(channels, *moments, self.epsilon)
         y = _channel_affine(y, scale, bias, x.dtype).reshape(x.shape)
         if not self.training_mode:
             return y
         batch_mean, batch_var = (moment.reshape(shape) for moment in moments)
         statistics = [
-            self.momentum * widen(old) + (1 - self.momentum) * new
+            self.momentum * widened(old) + (1 - self.momentum) * new
             for old, new in ((mean, batch_mean), (var, batch_var))
         ]
         if self.return_statistics:
@@ -293,8 +306,8 @@ class _RunningNorm(Op):
         require_layout(x, 0 if is_flat else self.rank, self.num_features)
         require_float(x)
         if self.track_running_stats and not context.training:
-            mean = along_channels(widen(context.weight("running_mean")), x)
-            variance = along_channels(widen(context.weight("running_var")), x)
+            mean = along_channels(widened(context.weight("running_mean")), x)
+            variance = along_channels(widened(context.weight("running_var")), x)
         else:
             axes = (0,) * self.across_batch + tuple(range(2, x.ndim))
             count = math.prod(x.shape[axis] for axis in axes)
@@ -313,7 +326,7 @@ class _RunningNorm(Op):
             context.update("num_batches_tracked", batches)
             momentum = 1 / batches
         for name, statistic in statistics.items():
-            old, new = widen(context.weight(name)), statistic.mean(0).ravel()
+            old, new = widened(context.weight(name)), statistic.mean(0).ravel()
             context.update(name, ((1 - momentum) * old + momentum * new).astype(old.dtype))
 
 
@@ -369,8 +382,8 @@ class LpNormalization(OnnxOp):
 
     def apply(self, x: Array) -> Array:
         # The result does not depend on the scale, so take out one that could overflow a square.
-        peak = lax.stop_gradient(jnp.max(jnp.abs(widen(x)), self.axis, keepdims=True, initial=0))
-        scaled = widen(x) / jnp.where((peak > 0) & jnp.isfinite(peak), peak, 1)
+        peak = lax.stop_gradient(jnp.max(jnp.abs(widened(x)), self.axis, keepdims=True, initial=0))
+        scaled = widened(x) / jnp.where((peak > 0) & jnp.isfinite(peak), peak, 1)
         norm = root(jnp.sum(jnp.abs(scaled) ** self.p, self.axis, keepdims=True), self.p)
         return (scaled / jnp.where(norm == 0, 1, norm)).astype(x.dtype)
 
@@ -383,7 +396,7 @@ class MeanVarianceNormalization(OnnxOp):
 
     def apply(self, x: Array) -> Array:
         mean, variance = _moments(x, self.axes or tuple(range(x.ndim)))
-        return ((widen(x) - mean) / (root(variance, 2) + self.epsilon)).astype(x.dtype)
+        return ((widened(x) - mean) / (root(variance, 2) + self.epsilon)).astype(x.dtype)
 
 
 class LRN(OnnxOp):
@@ -399,7 +412,7 @@ class LRN(OnnxOp):
 
     def apply(self, x: Array) -> Array:
         require_layout(x)
-        window = (1, self.size) + (1,) * (x.ndim - 2)
-        squares = lax.reduce_window(jnp.square(widen(x)), 0.0, lax.add, window, None, "SAME")
+        window, strides = (1, self.size) + (1,) * (x.ndim - 2), (1,) * x.ndim
+        squares = lax.reduce_window(jnp.square(widened(x)), 0.0, lax.add, window, strides, "SAME")
         divisor = (self.bias + self.alpha / self.size * squares) ** self.beta
-        return (widen(x) / divisor).astype(x.dtype)
+        return (widened(x) / divisor).astype(x.dtype)

@@ -3,13 +3,14 @@
 import functools
 import math
 import operator
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..op import Array, OnnxNode, OnnxOp, Op, Static, canonical
+from ..op import Array, OnnxOp, Static, canonical
+from .common import CountsOutputs, widened
 from .spatial import (
     Window,
     WindowOp,
@@ -19,7 +20,6 @@ from .spatial import (
     require_positive,
     require_shape,
     root,
-    widen,
 )
 
 __all__ = [
@@ -49,7 +49,7 @@ def _reduce(x: Array, window: Window, identity: Any, combine: Any) -> Array:
 
 def sum_pool(x: Array, window: Window, ceil_mode: bool) -> Array:
     require_float(x)
-    return _reduce(widen(x), window.rounded_up() if ceil_mode else window, 0, lax.add)
+    return _reduce(widened(x), window.rounded_up() if ceil_mode else window, 0, lax.add)
 
 
 def average_pool(x: Array, window: Window, ceil_mode: bool, include_pad: bool) -> Array:
@@ -100,24 +100,21 @@ class _OnnxPool(WindowOp):
         self.stated_window(self.kernel_shape)
 
 
-class MaxPool(_OnnxPool):
+class MaxPool(_OnnxPool, CountsOutputs):
     """The maximum of each window.
 
-    With `return_indices`, their positions in the flattened input follow. The spatial axes are
-    flattened last axis first if `storage_order` is set.
+    The second output is their positions in the flattened input. With `storage_order`, each channel
+    is flattened in column-major order.
     """
 
     storage_order: bool = False
-    return_indices: bool = False
-
-    @classmethod
-    def from_onnx(cls, node: OnnxNode) -> Op:
-        node.attributes["return_indices"] = node.num_outputs > 1
-        return super().from_onnx(node)
+    num_outputs: Literal[1, 2] = 1
 
     def apply(self, x: Array) -> Any:
-        pooled = max_pool(x, self.window(x, self.kernel_shape), self.rounds_up, self.return_indices)
-        if not self.return_indices:
+        pooled = max_pool(
+            x, self.window(x, self.kernel_shape), self.rounds_up, self.num_outputs == 2
+        )
+        if self.num_outputs == 1:
             return pooled
         if is_known(x.size) and x.size > np.iinfo(canonical(np.int64)).max:
             raise ValueError("the indices do not fit in int32; turn on jax_enable_x64")
@@ -149,7 +146,7 @@ class LpPool(_OnnxPool):
 
     def apply(self, x: Array) -> Array:
         window = self.window(x, self.kernel_shape)
-        sums = sum_pool(jnp.abs(widen(x)) ** self.p, window, self.rounds_up)
+        sums = sum_pool(jnp.abs(widened(x)) ** self.p, window, self.rounds_up)
         return root(sums, self.p).astype(x.dtype)
 
 
@@ -191,5 +188,5 @@ class GlobalLpPool(OnnxOp):
         require_positive(p=self.p)
 
     def apply(self, x: Array) -> Array:
-        sums = jnp.sum(jnp.abs(widen(x)) ** self.p, _spatial_axes(x), keepdims=True)
+        sums = jnp.sum(jnp.abs(widened(x)) ** self.p, _spatial_axes(x), keepdims=True)
         return root(sums, self.p).astype(x.dtype)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 
 from ..op import Array, Op
+from .common import widened
 from .pooling import average_pool, max_pool, sum_pool
 from .spatial import (
     Sizes,
@@ -15,7 +16,6 @@ from .spatial import (
     require_layout,
     require_positive,
     root,
-    widen,
 )
 
 __all__ = [
@@ -117,7 +117,7 @@ class _LpPool(Op):
         window, p = self.window, self.norm_type
         if p == math.inf:
             return max_pool(jnp.abs(x), window, self.ceil_mode, return_indices=False)
-        powers = widen(x) ** (int(p) if p.is_integer() else p)
+        powers = widened(x) ** (int(p) if p.is_integer() else p)
         means = average_pool(powers, window, self.ceil_mode, include_pad=False)
         return root(means * math.prod(window.kernel), p).astype(x.dtype)
 
@@ -137,7 +137,7 @@ class _AdaptiveAvgPool(Op):
     def apply(self, x: Array) -> Array:
         require_layout(x, self.rank)
         require_float(x)
-        size, y = self.output_size, widen(x)
+        size, y = self.output_size, widened(x)
         for axis, bins in enumerate((size,) * self.rank if isinstance(size, int) else size, 2):
             y = y if bins is None else _average_bins(y, axis, bins)
         return y.astype(x.dtype)

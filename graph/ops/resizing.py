@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..op import Array, OnnxNode, OnnxOp, Op, Static, TensorType
+from .common import widened
 from .padding import chosen_axes
 from .sampling import cubic_kernel
 from .spatial import (
@@ -16,7 +17,6 @@ from .spatial import (
     per_axis,
     require_layout,
     require_positive,
-    widen,
 )
 
 __all__ = ["DepthToSpace", "Resize", "SpaceToDepth", "Upsample", "UpsampleNearest2d"]
@@ -110,7 +110,7 @@ class Resize(OnnxOp):
             for axis, (start, end) in zip(list(plan), roi.reshape(2, -1).T.tolist(), strict=True):
                 plan[axis] = plan[axis]._replace(start=start, end=end)
 
-        y = x if self.mode == "nearest" else widen(x)
+        y = x if self.mode == "nearest" else widened(x)
         outside: Any = False
         for axis, stretch in plan.items():
             size = x.shape[axis]

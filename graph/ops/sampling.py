@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from ..op import Array, OnnxNode, OnnxOp, Op, Static
+from .common import widened
 from .padding import fold_inside
-from .spatial import cast_back, require_layout, require_shape, widen
+from .spatial import cast_back, require_layout, require_shape
 
 __all__ = ["AffineGrid", "GridSample"]
 
@@ -75,7 +76,7 @@ class GridSample(OnnxOp):
         require_layout(x, grid.ndim - 2)
         require_shape("grid", grid, (x.shape[0], *grid.shape[1:-1], x.ndim - 2))
         sizes = enumerate(x.shape[2:])
-        taps = [self._taps(widen(grid[..., -1 - axis]), size) for axis, size in sizes]
+        taps = [self._taps(widened(grid[..., -1 - axis]), size) for axis, size in sizes]
         return cast_back(interpolate(x, taps), x.dtype)
 
     def _taps(self, coordinates: Array, size: Any) -> Taps:
@@ -97,7 +98,7 @@ class AffineGrid(OnnxOp):
     def apply(self, theta: Array, size: Static) -> Array:
         batch, _, *sizes = size.tolist()
         require_shape("theta", theta, (batch, len(sizes), len(sizes) + 1))
-        maps = widen(theta)
+        maps = widened(theta)
         centres = [self._centres(count, maps.dtype) for count in sizes]
         points = jnp.stack(jnp.meshgrid(*centres, indexing="ij")[::-1], -1)
         points = jnp.concatenate([points, jnp.ones_like(points[..., :1])], -1)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..op import Array, OnnxOp
+from .common import is_float
 
 #: One size for every spatial axis, or one each.
 Sizes = int | tuple[int, ...]
@@ -37,7 +38,7 @@ def require_positive(**counts: float) -> None:
 
 
 def require_float(x: Array) -> None:
-    if not jnp.issubdtype(x.dtype, jnp.floating):
+    if not is_float(x):
         raise TypeError(f"needs a floating-point input, got {x.dtype}")
 
 
@@ -60,11 +61,6 @@ def along_channels(values: Any, x: Array) -> Any:
     if values is None:
         return None
     return values.reshape(values.shape + (1,) * (x.ndim - 1 - values.ndim))
-
-
-def widen(x: Array) -> Array:
-    """`x` in float32 or wider, to be summed."""
-    return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
 
 
 def cast_back(y: Array, dtype: Any) -> Array:
