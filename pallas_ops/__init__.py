@@ -45,6 +45,7 @@ from .arithmetic import (
     sub,
 )
 from .cross_entropy import cross_entropy, cross_entropy_and_grad
+from .compaction import count_true, masked_scatter, masked_select
 from .dispatch import Implementation, default_implementation
 from .elementwise import elementwise
 from .linear_cross_entropy import linear_cross_entropy
@@ -59,6 +60,7 @@ __all__ = [
     "add",
     "celu",
     "clip",
+    "count_true",
     "cross_entropy",
     "cross_entropy_and_grad",
     "default_implementation",
@@ -82,6 +84,8 @@ __all__ = [
     "linear_cross_entropy",
     "logsigmoid",
     "masked_fill",
+    "masked_scatter",
+    "masked_select",
     "maximum",
     "minimum",
     "mish",

@@ -87,7 +87,7 @@ def meaning(instruction):
 def _scalar(instruction, modifiers):
     op, kind = instruction.op, next((m for m in reversed(modifiers) if m in TYPES), None)
     found = _SPECIAL[op](op, modifiers, kind) if op in _SPECIAL else None
-    if found is None and op in _SAME_TYPE and not {"cc", *floats.DIRECTED} & {*modifiers}:
+    if found is None and op in _SAME_TYPE and not _direction(modifiers):
         found = Meaning(_SAME_TYPE[op], [kind], kind)
     if found is None:
         raise NotImplementedError(f"PTX instruction {instruction.text}")
@@ -147,6 +147,8 @@ def _on_pairs(half):
 
 @_defines("add", "sub", "mul", "mad", "fma")
 def _multiply_add(op, modifiers, kind):
+    if "cc" in modifiers:
+        return _with_carry(op, modifiers, kind)
     if not _is_float(kind):
         return _integer_product(modifiers, kind) if op in ("mul", "mad") else None
     mode = _direction(modifiers)
@@ -172,7 +174,22 @@ def _integer_product(modifiers, kind):
         exact = x.astype(wide) * y.astype(wide)
         return (exact if "wide" in modifiers else (exact >> bits).astype(x.dtype)) + addend
 
-    return None if "cc" in modifiers else Meaning(product, [kind, kind, result], result)
+    return Meaning(product, [kind, kind, result], result)
+
+
+@_defines("addc", "subc", "madc")
+def _with_carry(op, modifiers, kind):
+    if _bits(kind) != 32:
+        raise NotImplementedError(f"PTX instruction {op} with a carry on {kind}")
+
+    def total(*terms):
+        if op.startswith("mad"):
+            terms = _integer_product(modifiers, "u32").function(*terms[:2]), *terms[2:]
+        first, *rest = (x.astype(np.int64) for x in terms)
+        exact = first - sum(rest) if op.startswith("sub") else first + sum(rest)
+        return (exact, exact >> 32 & 1) if "cc" in modifiers else exact
+
+    return Meaning(total, ["u32"], "u32")
 
 
 @_defines("min", "max")
@@ -204,7 +221,7 @@ def _select(op, modifiers, kind):
 
 @_defines("cvt")
 def _convert(op, modifiers, kind):
-    target = [m for m in modifiers if m in TYPES][0]  # noqa: RUF015
+    target = next(m for m in modifiers if m in TYPES)
     if target.endswith("x2"):
         half = TYPES[target.removesuffix("x2")]
         return Meaning(lambda high, low: _pack(low.astype(half), high.astype(half)), [kind], "b32")

@@ -13,7 +13,7 @@ def _two_sum(x, y):
 
 
 def _two_product(x, y):
-    """x * y rounded, and what the rounding lost (Dekker, on the mantissas so as not to overflow)."""
+    """x * y rounded, and what the rounding lost (Dekker, on mantissas, which can't overflow)."""
 
     def halves(value):
         scaled = value * (2.0**27 + 1)
@@ -41,7 +41,7 @@ def fma(mode, x, y, z):
     """x * y + z with one rounding."""
     dtype = x.dtype
     x, y, z = x.astype(float), y.astype(float), z.astype(float)
-    if mode is None and dtype != float:  # The product is exact in float64.
+    if mode is None and dtype != np.float64:  # The product is exact in float64.
         return (x * y + z).astype(dtype)
     product, product_lost = _two_product(x, y)
     total, sum_lost = _two_sum(product, z)

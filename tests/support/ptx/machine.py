@@ -6,7 +6,7 @@ from . import arithmetic, warps
 from .barriers import AT_WARP_MATES, RUNNING, Barriers
 from .counts import Counts, LoadsInFlight
 from .memory import AsyncCopies, Memory
-from .parser import REGION_SHIFT, SHARED, TYPES, literal, parse
+from .parser import CARRY, REGION_SHIFT, SHARED, TYPES, literal, parse
 from .races import Clocks, Fault
 
 _BATCH_THREADS = 8192  # Enough to hide Python's cost for each instruction.
@@ -48,7 +48,7 @@ def _whole_warps(threads):
 class _Machine:
     """A register is a vector with an element for each thread.
 
-    `decode_OP` turns an instruction into a function of the active threads, when it is first reached.
+    `decode_OP` turns an instruction into a function of the active threads, when first reached.
     """
 
     def __init__(self, kernel, buffers, blocks):
@@ -73,6 +73,7 @@ class _Machine:
             **{f"%{name}.{axis}": 0 for name in ("tid", "ctaid") for axis in "yz"},
             **{f"%{name}.{axis}": 1 for name in ("ntid", "nctaid") for axis in "yz"},
             "_": 0,
+            CARRY: 0,
         }
         self.registers = {k: np.full(len(lane), v, np.uint32) for k, v in special.items()}
 

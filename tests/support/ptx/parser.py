@@ -27,6 +27,7 @@ TYPES = {
 # The top bits of an address name its region: these three, and then one for each buffer.
 REGION_SHIFT = 44
 SHARED, LOCAL, TABLES, FIRST_BUFFER = 1, 2, 3, 4
+CARRY = "%carry"  # The flag of multi-word arithmetic, which PTX leaves implicit.
 
 _NAME = re.compile(r"(?<![\w.])[%$A-Za-z_][\w$]*")
 _FUNCTION = re.compile(
@@ -158,6 +159,10 @@ class _Parser:
             tuple(re.findall(r"[^{}\[\],|+\s]+", operand))
             for operand in re.findall(r"\s*(\{.*?\}|[^,]+)", resolve(rest))
         )
+        if "cc" in modifiers:
+            operands = ((*operands[0], CARRY), *operands[1:])
+        if op in ("addc", "subc", "madc"):
+            operands = (*operands, (CARRY,))
         self.code.instructions.append(
             Instruction(guard and resolve(guard), op, tuple(modifiers), operands, statement)
         )
