@@ -7,7 +7,7 @@ from . import ops
 from .compiler import Model
 from .ir import Graph, Node
 from .op import Context, Op, Static, TensorType, Weight
-from .passes import is_fusable_elementwise
+from .ops.composite import is_fusable_elementwise
 from .tensor import Edge, Tensor
 from .tracing import Sequential
 from .values import NodeError

@@ -74,10 +74,7 @@ def node_error(node: "Node", inputs: Sequence[str], error: Exception) -> NodeErr
 
 
 def _static(value: Value) -> Value:
-    if value is None:
-        return None
-    array = concrete(value)
-    return array.astype(np.int64) if array.dtype.kind == "i" else array
+    return None if value is None else concrete(value)
 
 
 def _can_fold(value: Value) -> bool:

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 import pallas_ops
+from pallas_ops import Implementation
 
 from .analysis import edges_with_role, shape_deciding
 from .context import Context, key_for
@@ -47,7 +48,7 @@ _LARGEST_STATIC_INPUT = 64
 class Model:
     """A compiled graph. It holds no trained values: `init` and `load` make those."""
 
-    def __init__(self, source: Graph, implementation: str | None = None) -> None:
+    def __init__(self, source: Graph, implementation: Implementation | None = None) -> None:
         if not source.outputs:
             raise ValueError("compile: the graph has no outputs; mark them with g.output.")
         if implementation is not None:

@@ -88,8 +88,7 @@ class Evaluation:
         """Where a node's update goes: to its own weight, or to the parameter that it is tied to."""
         if local not in node.tied:
             return node.weight_names[local]
-        edge = node.inputs[node.num_arguments + node.tied.index(local)]
-        source = self.schedule.graph.nodes[edge.node] if edge else node
+        source = self.schedule.graph.nodes[node.tied_edges[local].node]
         is_state = isinstance(source.op, Parameter) and not source.op.weight.trainable
         return source.name if is_state else None
 

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from pallas_ops import Implementation
+
 from .fields import as_dtype
 from .op import Op, Weight
 from .shapes import ShapeInference
@@ -52,6 +54,10 @@ class Node:
     @property
     def producers(self) -> list[int]:
         return [edge.node for edge in self.inputs if edge]
+
+    @property
+    def tied_edges(self) -> dict[str, Edge]:
+        return dict(zip(self.tied, filter(None, self.inputs[self.num_arguments :]), strict=False))
 
     @property
     def subgraphs(self) -> list["Graph"]:
@@ -156,6 +162,8 @@ class Graph:
         else:
             full_name = name if isinstance(op, Input) else self.qualified(name)
         arguments, tied = _checked_arguments(op, full_name, inputs), weights or {}
+        if absent := [local for local, tensor in tied.items() if tensor is None]:
+            raise TypeError(f"{full_name}: the weight {absent[0]!r} is tied to None.")
         captured = [Tensor(g.parent or g, edge) for g in _subgraphs(op) for edge in g.captures]
         weight_names = self._name_weights(op, full_name, tied)
         values = [*arguments, *tied.values(), *captured]
@@ -307,7 +315,10 @@ class Graph:
     # Transforming. Passes and the compiler are built on ops, and some ops hold graphs.
 
     def rewritten(self, changes: Mapping[int, Node | None]) -> "Graph":
-        """A copy in which some nodes are replaced by equivalent ones, or by `None` to drop them."""
+        """A copy in which some nodes are replaced by equivalent ones, or by `None` to drop them.
+
+        New nodes take the indices that follow the last node's, in order.
+        """
         copy = Graph(lazy=self.lazy)
         copy.parent, copy._inference = self.parent, self._inference
         copy._counts, copy._names = self._counts.copy(), self._names.copy()
@@ -316,8 +327,10 @@ class Graph:
         def move(edge: Edge) -> Edge:
             return Edge(moved[edge.node], edge.result)
 
-        for index in self.topological_sort():
-            if node := changes.get(index, self.nodes[index]):
+        nodes = list((dict(enumerate(self.nodes)) | dict(changes)).values())
+        producers = [node.producers if node else [] for node in nodes]
+        for index in sort_topologically(producers, [node.name if node else "" for node in nodes]):
+            if node := nodes[index]:
                 moved[index] = len(copy.nodes)
                 inputs = tuple(edge and move(edge) for edge in node.inputs)
                 node = dataclasses.replace(node, inputs=inputs, graph=copy, index=moved[index])
@@ -341,7 +354,7 @@ class Graph:
 
         return fuse_elementwise_chains(self)
 
-    def compile(self, implementation: str | None = None) -> "Model":
+    def compile(self, implementation: Implementation | None = None) -> "Model":
         """The graph as pure `init` and `apply` functions."""
         from .compiler import Model
 

@@ -77,7 +77,7 @@ class Role(enum.Enum):
     STATISTIC = enum.auto()
 
 
-#: Needed at trace time (a shape, axes, pads). Arrives as a NumPy array, integers as int64.
+#: Needed at trace time (a shape, axes, pads). Arrives as a NumPy array, with all its 64 bits.
 Static = Annotated[np.ndarray, Role.STATIC]
 #: Arrives as a NumPy array if it is known at trace time, else as a JAX array.
 MaybeStatic = Annotated[Any, Role.MAYBE_STATIC]

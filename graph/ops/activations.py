@@ -76,9 +76,6 @@ class Relu(_Activation, OnnxOp):
 
     function = pallas_ops.relu
 
-    def apply(self, x: Array, *, context: Context) -> Array:
-        return super().apply(x, context=context) if context.suits_kernels(x) else jnp.maximum(x, 0)
-
 
 class Relu6(_Activation):
     """`x` clipped to `[0, 6]`."""

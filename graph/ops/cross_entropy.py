@@ -13,7 +13,7 @@ __all__ = ["CrossEntropy", "LinearCrossEntropy"]
 class _CrossEntropy(Op):
     reduction: Literal["mean", "sum", "none"] = "mean"
     _: dataclasses.KW_ONLY
-    ignore_index: int = -100
+    ignore_index: int | None = -100
     label_smoothing: float = 0.0
     z_loss: float = 0.0
     logit_scale: float = 1.0

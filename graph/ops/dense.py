@@ -10,15 +10,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ..op import Array, Context, Fixed, MaybeStatic, OnnxNode, OnnxOp, Op, Weight, uniform
-from ..values import is_float, is_static
+from ..values import is_static
+from .spatial import require_float, require_positive
 
 __all__ = ["Dropout", "Embedding", "Flatten", "Linear", "OnnxFlatten"]
-
-
-def _require_positive(**sizes: int) -> None:
-    for name, size in sizes.items():
-        if size < 1:
-            raise ValueError(f"{name} must be positive, got {size}.")
 
 
 class Linear(Op):
@@ -29,7 +24,7 @@ class Linear(Op):
     bias: bool = True
 
     def validate(self) -> None:
-        _require_positive(in_features=self.in_features, out_features=self.out_features)
+        require_positive(in_features=self.in_features, out_features=self.out_features)
 
     def weights(self) -> dict[str, Weight]:
         init = uniform(self.in_features**-0.5)
@@ -37,8 +32,9 @@ class Linear(Op):
         return weight | {"bias": Weight((self.out_features,), init)} if self.bias else weight
 
     def apply(self, x: Array, *, context: Context) -> Array:
-        if x.shape[-1:] != (self.in_features,) or not is_float(x.dtype):
-            raise ValueError(f"needs floats whose last axis has size {self.in_features}")
+        require_float(x)
+        if x.shape[-1:] != (self.in_features,):
+            raise ValueError(f"needs a last axis of size {self.in_features}")
         y = jnp.inner(x, context.weight("weight", x.dtype))
         return y + context.weight("bias", x.dtype) if self.bias else y
 
@@ -54,7 +50,7 @@ class Embedding(Op):
     padding_idx: int | None = None
 
     def validate(self) -> None:
-        _require_positive(num_embeddings=self.num_embeddings, embedding_dim=self.embedding_dim)
+        require_positive(num_embeddings=self.num_embeddings, embedding_dim=self.embedding_dim)
         if not -self.num_embeddings <= (self.padding_idx or 0) < self.num_embeddings:
             raise ValueError(f"padding_idx {self.padding_idx} is outside the table.")
 

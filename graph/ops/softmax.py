@@ -9,19 +9,18 @@ import jax.numpy as jnp
 from numpy.lib.array_utils import normalize_axis_index
 
 from ..op import Array, OnnxNode, OnnxOp, Op
-from ..values import is_float
+from .common import widened
+from .spatial import require_float
 
 __all__ = ["Hardmax", "LogSoftmax", "Softmax"]
 
 
 def _along(function: Callable[[Array, int], Array], x: Array, axis: int, flatten: bool) -> Array:
     """`function` in at least float32 along `axis`, or with `flatten` over all axes from it on."""
-    if not is_float(x.dtype):
-        raise TypeError("needs floats")
+    require_float(x)
     axis = normalize_axis_index(axis, x.ndim)
     rows = x.reshape(*x.shape[:axis], math.prod(x.shape[axis:])) if flatten else x
-    wide = rows.astype(jnp.promote_types(x.dtype, jnp.float32))
-    return function(wide, axis).astype(x.dtype).reshape(x.shape)
+    return function(widened(rows), axis).astype(x.dtype).reshape(x.shape)
 
 
 class _AlongAxis(Op):

@@ -1,0 +1,64 @@
+"""A compiled model as a Flax NNX module."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .compiler import Model
+
+try:
+    from flax import nnx
+except ImportError as error:
+    raise ImportError('graph.nnx needs Flax: pip install "pallas-ops[flax]"') from error
+
+__all__ = ["Module"]
+
+
+class Module(nnx.Module):
+    """Holds a model's weights, by name, as `nnx.Param` in `params` and `nnx.BatchStat` in `state`.
+
+    They come from `checkpoint` if there is one, else from the `params` stream of `rngs`. Random ops
+    draw from its `dropout` stream. Like Flax's own layers it starts in training mode; `train()` and
+    `eval()` switch.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        rngs: nnx.Rngs | None = None,
+        checkpoint: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(model, Model):
+            raise TypeError(f"nnx.Module: expected the result of g.compile(), got {model!r}.")
+        if checkpoint is None:
+            params, state = model.init(None if rngs is None else rngs.params())
+        else:
+            params, state = model.load(checkpoint)
+        self.model = model
+        self.params = nnx.data({name: nnx.Param(value) for name, value in params.items()})
+        self.state = nnx.data({name: nnx.BatchStat(value) for name, value in state.items()})
+        is_random = any(node.op.random or node.subgraphs for node in model.graph.nodes)
+        self.rngs = nnx.data(rngs.dropout.fork() if is_random and rngs is not None else None)
+        self.deterministic = False  # The attribute that `train()` and `eval()` set.
+
+    def __call__(self, *inputs: Any) -> Any:
+        params, state = self.weights()
+        key = None if self.rngs is None else self.rngs()
+        outputs, updated = self.model.apply(
+            params, state, *inputs, training=not self.deterministic, key=key
+        )
+        for name, value in updated.items():
+            if value is not state[name]:
+                self.state[name][...] = value
+        return outputs
+
+    def weights(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """`(params, state)` as plain dicts, for `model.apply` or a checkpoint."""
+        params = {name: variable[...] for name, variable in self.params.items()}
+        return params, {name: variable[...] for name, variable in self.state.items()}
+
+    def set_view(self, deterministic: bool | None = None, **others: Any) -> dict[str, Any]:
+        """Lets `nnx.view` switch the mode."""
+        if deterministic is not None:
+            self.deterministic = deterministic
+        return others
