@@ -66,9 +66,9 @@ def kept_results(node: "Node", results: tuple[Any, ...]) -> tuple[Any, ...]:
     return results[: node.num_outputs or None]
 
 
-def node_error(node: "Node", inputs: Sequence[str], error: Exception) -> NodeError:
-    """`error` with the node's name, its op and what it got."""
-    reason = str(error).removeprefix(f"{node.op.kind}: ").rstrip(".") or type(error).__name__
+def node_error(node: "Node", inputs: Sequence[str], reason: str) -> NodeError:
+    """`reason` with the node's name, its op and what it got."""
+    reason = reason.removeprefix(f"{node.op.kind}: ").rstrip(".")
     got = f" on {', '.join(inputs)}" if inputs else ""
     return NodeError(f"{node.name}: {node.op}{got}: {reason}.")
 

@@ -68,7 +68,7 @@ class Model:
         self._stretch = jax.jit(self._trace_stretch, static_argnames=("start", "training"))
 
     def init(self, key: Array | None = None) -> tuple[Weights, Weights]:
-        """`(params, state)`. A graph that brings its own values, as a loaded one does, needs no key."""
+        """`(params, state)`. A graph that brings its own values, as files do, needs no key."""
         return self._split({name: _initial(name, w, key) for name, w in self.weights.items()})
 
     def load(self, checkpoint: Mapping[str, Any]) -> tuple[Weights, Weights]:
@@ -200,8 +200,8 @@ def _get_past(run: Evaluation, node: Node) -> int:
     except NotConcreteError:
         advice = "give it a size, or " if hasattr(node.op, "size") else ""
         raise NodeError(
-            f"{node.name}: {node.op} needs the values of its inputs, which jit, vmap and scan hide; "
-            f"{advice}call model.apply outside them."
+            f"{node.name}: {node.op} needs the values of its inputs, which jit, vmap and scan "
+            f"hide; {advice}call model.apply outside them."
         ) from None
 
 

@@ -70,7 +70,7 @@ class Evaluation:
         except NotConcreteError:
             raise
         except (ValueError, TypeError, IndexError) as error:
-            raise node_error(node, [_describe(x) for x in inputs], error) from None
+            raise node_error(node, [_describe(x) for x in inputs], str(error)) from None
         self.values.update((Edge(node.index, i), result) for i, result in enumerate(results))
         for local, value in context.updates.items():
             if name := self._state_name(node, local):

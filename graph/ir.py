@@ -166,7 +166,7 @@ class Graph:
             raise TypeError(f"{full_name}: the weight {absent[0]!r} is tied to None.")
         captured = [Tensor(g.parent or g, edge) for g in _subgraphs(op) for edge in g.captures]
         weight_names = self._name_weights(op, full_name, tied)
-        values = [*arguments, *tied.values(), *captured]
+        values, start = [*arguments, *tied.values(), *captured], len(self.nodes)
         edges = tuple(None if value is None else self._edge(value) for value in values)
         node = Node(
             op=op,
@@ -181,7 +181,12 @@ class Graph:
         )
         types = None
         if not self.lazy or num_outputs is None:
-            types = self._infer(node) if edges or not self.lazy else None
+            try:
+                types = self._infer(node) if edges or not self.lazy else None
+            except NodeError:
+                while len(self.nodes) > start and isinstance(self.nodes[-1].op, Constant):
+                    self._types.pop(self.nodes.pop().index, None)
+                raise
             node = dataclasses.replace(node, num_outputs=len(types) if types else 1)
         self._append(node, types)
         self._counts[counted] += name is None
@@ -217,6 +222,9 @@ class Graph:
 
     def _edge(self, value: Any) -> Edge:
         if isinstance(value, Edge):
+            is_node = 0 <= value.node < len(self.nodes)
+            if not (is_node and 0 <= value.result < self.nodes[value.node].num_outputs):
+                raise ValueError(f"{value}: the graph has no such result.")
             return value
         if not isinstance(value, Tensor):
             return self.constant(value).edge

@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 Types = Sequence[Any]
 
+_LOCAL_SYMBOL = re.compile(r"\bd\d+\b")
+
 
 class ShapeInference:
     """The symbols of one graph and its subgraphs, and the results derived so far."""
@@ -57,6 +59,7 @@ class ShapeInference:
             return local.setdefault(symbol, f"d{len(local)}")
 
         pattern = map_sizes(lambda size: size.renamed(localise), _without_unread(node, inputs))
+        originals = {new: old for old, new in local.items()}
         key = op, node.tied, node.num_outputs, canonical(int), _key(pattern)
         if key not in self._derived:
             try:
@@ -64,8 +67,10 @@ class ShapeInference:
                 self._derived[key] = _derive(node, pattern)
             except Exception as error:  # JAX reports mismatches with many classes.
                 cause = None if isinstance(error, ValueError | TypeError) else error
-                raise node_error(node, [_describe(x) for x in inputs], error) from cause
-        restore = functools.partial(self._restore, {new: old for old, new in local.items()})
+                names = {new: str(Size((old,)).name) for new, old in originals.items()}
+                reason = _LOCAL_SYMBOL.sub(lambda match: names.get(match[0], match[0]), str(error))
+                raise node_error(node, [_describe(x) for x in inputs], reason) from cause
+        restore = functools.partial(self._restore, originals)
         return map_sizes(lambda size: size.renamed(restore), self._derived[key])
 
     def _declared_size(self, name: str | None) -> Size:
@@ -80,14 +85,14 @@ class ShapeInference:
             return originals[symbol]
         if symbol == ANONYMOUS:
             return self._new_symbol()
-        expression = re.sub(r"\bd\d+", lambda match: repr(originals[match[0]]), symbol)
+        expression = _LOCAL_SYMBOL.sub(lambda match: repr(originals[match[0]]), symbol)
         return self._compound_symbols.setdefault(expression, self._new_symbol())
 
 
 def _derive(node: "Node", inputs: Types) -> tuple[Any, ...]:
     unknown = (TensorType(),) * (node.num_outputs or 1)
     attempt = functools.partial(_attempt, node)
-    opaque = any(t.shape is None or t.dtype in (None, STRING) for t in _traced(inputs))
+    opaque = any(t.shape is None or t.dtype is None or t.dtype == STRING for t in _traced(inputs))
     if opaque or node.op.runs_on_host:
         return _by_rule(node, map_sizes(Size.to_jax, inputs)) or unknown
     schema = node.op.schema()
@@ -207,11 +212,11 @@ def _check_tied(node: "Node", inputs: Types) -> None:
 def _key(types: Any) -> Hashable:
     if not isinstance(types, TensorType):
         return types if types is None else tuple(map(_key, types))
-    return types.shape, str(types.dtype), types.weak_type, bits(types.value)
+    # NumPy holds float64 equal to None.
+    return types.shape, types.dtype is None, types.dtype, types.weak_type, bits(types.value)
 
 
 def _describe(given: Any) -> str:
     if not isinstance(given, TensorType):
         return "None" if given is None else f"a sequence of {len(given)}"
-    dtype = given.dtype if given.dtype in (None, STRING) else canonical(given.dtype)
-    return spell(dtype, readable_shape(given.shape))
+    return spell(given.dtype and canonical(given.dtype), readable_shape(given.shape))

@@ -47,7 +47,7 @@ def checked_input(name: str, declared: Input, value: Value, sizes: dict[str, Any
 
 def _in_dtype(name: str, value: Value, dtype: np.dtype | None) -> Value:
     array = value if isinstance(value, jax.Array) else np.asarray(value)
-    if is_string(array) and dtype in (None, STRING):
+    if is_string(array) and (dtype is None or dtype == STRING):
         return array.astype(STRING)
     if array.dtype.kind in "OUST" or dtype == STRING:
         got = "strings" if is_string(array) else getattr(value, "dtype", repr(value))

@@ -8,7 +8,7 @@ import numpy as np
 
 from .sizes import Shape, readable_shape
 from .sources import Input
-from .values import STRING, TensorType, canonical, spell
+from .values import TensorType, canonical, spell
 
 if TYPE_CHECKING:
     from .ir import Graph, Node
@@ -84,8 +84,7 @@ class Tensor:
     @property
     def dtype(self) -> np.dtype | None:
         dtype = self._type.dtype
-        is_as_declared = dtype is None or dtype == STRING or isinstance(self.node.op, Input)
-        return dtype if is_as_declared else canonical(dtype)
+        return dtype if dtype is None or isinstance(self.node.op, Input) else canonical(dtype)
 
     @property
     def ndim(self) -> int | None:

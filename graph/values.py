@@ -85,7 +85,7 @@ def array_module(*values: Value, size: int = 0) -> Any:
 
 def canonical(dtype: Any) -> np.dtype:
     """`dtype` as JAX holds it: 64-bit types narrow unless x64 is on."""
-    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    return STRING if dtype == STRING else np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
 def concrete(value: Value) -> np.ndarray:

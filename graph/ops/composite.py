@@ -10,7 +10,7 @@ __all__ = ["Custom", "Fused"]
 
 
 def is_fusable_elementwise(op: Op) -> bool:
-    """Whether `op` is elementwise, takes one input and has a kernel, so that `Fused` can hold it."""
+    """Whether `op` is elementwise, takes one input and has a kernel, so `Fused` can hold it."""
     schema = op.schema()
     takes_one = len(schema.names) == 1 and not schema.variadic
     return op.elementwise and op.has_kernel and takes_one and not op.random and not op.weights()

@@ -97,11 +97,23 @@ class Index(Op):
     def apply(self, x: Array, *arrays: MaybeStatic) -> Array:
         supply = (concrete(array) if array.dtype == bool else array for array in arrays)
         key = tuple(next(supply) if part == self.ARRAY else part for part in self.key)
-        if isinstance(x, np.ndarray):
-            return x[key]
-        # JAX clamps every index, so the constant ones are first tried on an array without data.
-        sizes = [size if isinstance(size, int) else None for size in x.shape]
-        if None not in sizes:
-            traced = (np.zeros((), int) if isinstance(part, jax.Array) else part for part in key)
-            np.empty(x.shape, np.dtype([]))[tuple(traced)]
-        return x[key]
+        _check_bounds(x.shape, key)
+        return x[key] if all(map(is_static, arrays)) else to_device(x)[key]
+
+
+def _check_bounds(shape: tuple[Any, ...], key: tuple[Any, ...]) -> None:
+    """Refuses the constant indices that JAX would clamp."""
+    spans = [
+        0 if part is None or part is ... else part.ndim if _is_mask(part) else 1 for part in key
+    ]
+    axis = 0
+    for part, span in zip(key, spans, strict=True):
+        if is_static(part) and not _is_mask(part) and isinstance(size := shape[axis], int):
+            for index in np.ravel(part).tolist():
+                if isinstance(index, int) and not -size <= index < size:
+                    raise IndexError(f"index {index} is out of bounds for axis {axis}")
+        axis += len(shape) - sum(spans) if part is ... else span
+
+
+def _is_mask(part: Any) -> bool:
+    return isinstance(part, np.ndarray) and part.dtype == bool
