@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import max_dim
 
-from ..op import Array, Context, Fixed, OnnxOp, Op, Static, Weight, uniform
+from ..op import Array, Context, Fixed, OnnxOp, Op, Static, TensorType, Weight, uniform
 from .common import widened
 from .padding import pad_as_layer
 from .sampling import interpolate, linear_taps
@@ -19,6 +19,7 @@ from .spatial import (
     WindowOp,
     along_channels,
     cast_back,
+    has_unknown_sizes,
     per_axis,
     require_float,
     require_layout,
@@ -338,6 +339,11 @@ class DeformConv(_OnnxConv):
     def validate(self) -> None:
         require_positive(group=self.group, offset_group=self.offset_group)
 
+    def infer(self, x: Any, weight: Any, offset: Any, *others: Any) -> Any:
+        if not has_unknown_sizes(x, weight, offset, *others):
+            return NotImplemented
+        return TensorType((x.shape[0], weight.shape[0], *offset.shape[2:]), x.dtype)
+
     def apply(
         self,
         x: Array,
@@ -368,6 +374,12 @@ class DeformConv(_OnnxConv):
 
 class Col2Im(WindowOp):
     """Sums the columns `[N, C · prod(block_shape), L]` back into `[N, C, *image_shape]`."""
+
+    def infer(self, columns: Any, image_shape: Any, block_shape: Any) -> Any:
+        if image_shape.value is None or block_shape.value is None or not has_unknown_sizes(columns):
+            return NotImplemented
+        channels = columns.shape[1] // math.prod(block_shape.value.tolist())
+        return TensorType((columns.shape[0], channels, *image_shape.value.tolist()), columns.dtype)
 
     def apply(self, columns: Array, image_shape: Static, block_shape: Static) -> Array:
         window, sizes = self.stated_window(tuple(block_shape.tolist())), image_shape.tolist()

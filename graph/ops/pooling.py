@@ -71,15 +71,15 @@ def max_pool(x: Array, window: Window, ceil_mode: bool, return_indices: bool) ->
     if not return_indices and max(window.dilations) == 1:
         return _reduce(x, window, lowest, lax.max)
 
-    peaks = _reduce(lax.stop_gradient(x), window, lowest, lax.max)
-    kernel_axes, size = tuple(range(2, 2 + window.rank)), math.prod(x.shape[2:])
-    positions = window.patches(jnp.arange(size).reshape(1, 1, *x.shape[2:]), np.iinfo("i").max)
-    patches = window.patches(x)
-    is_peak = (patches == jnp.expand_dims(peaks, kernel_axes)) | jnp.isnan(patches)
-    indices = jnp.min(jnp.where(is_peak, positions, size), kernel_axes)
-    flat_indices = indices.reshape(*x.shape[:2], math.prod(indices.shape[2:]))
-    y = jnp.take_along_axis(x.reshape(*x.shape[:2], size), flat_indices, 2, fill_value=lowest)
-    return (y.reshape(peaks.shape), indices) if return_indices else y.reshape(peaks.shape)
+    require_layout(x, window.rank)
+    sizes, kernel_axes = x.shape[2:], range(2, 2 + window.rank)
+    nowhere = np.iinfo(np.int32).max
+    positions = window.patches(jnp.arange(math.prod(sizes)).reshape(1, 1, *sizes), nowhere)
+    patches = window.patches(x, lowest)
+    is_peak = (patches == patches.max(kernel_axes, keepdims=True)) | jnp.isnan(patches)
+    indices = jnp.where(is_peak, positions, nowhere).min(kernel_axes, keepdims=True)
+    y = jnp.where(positions == indices, patches, lowest).max(kernel_axes)
+    return (y, indices.squeeze(kernel_axes)) if return_indices else y
 
 
 def _spatial_axes(x: Array) -> tuple[int, ...]:

@@ -139,12 +139,11 @@ class Resize(OnnxOp):
         if scales:
             sizes = [_scaled(n, np.float32(scale)) for n, scale in zip(old, scales, strict=True)]
         else:
-            pairs = zip(old, sizes, strict=True)
-            scales = [_ratio(new, n) for n, new in pairs]
+            scales = list(map(_ratio, sizes, old))
             if self.keep_aspect_ratio_policy != "stretch":
                 choose = min if self.keep_aspect_ratio_policy == "not_larger" else max
                 scale = None if None in scales else choose(scales)
-                sizes = [(scale and is_known(n) and int(n * scale + 0.5)) or None for n in old]
+                sizes = [None if scale is None else int(n * scale + 0.5) for n in old]
                 scales = [scale] * len(axes)
         return dict(zip(axes, map(_Stretch, sizes, scales), strict=True))
 
@@ -171,11 +170,12 @@ class Resize(OnnxOp):
         return (pixels + 0.5) / scale - 0.5
 
     def _nearest(self, positions: np.ndarray, scale: float) -> np.ndarray:
+        half = np.float64(0.5 + 1e-6)  # A tie that float32 just misses is still a tie.
         match self.nearest_mode:
             case "round_prefer_floor":
-                return np.ceil(positions - 0.5)
+                return np.ceil(positions - half)
             case "round_prefer_ceil":
-                return np.floor(positions + 0.5)
+                return np.floor(positions + half)
         rounds_up = self.nearest_mode == "ceil" or (self.nearest_mode == "simple" and scale < 1)
         return np.ceil(positions) if rounds_up else np.floor(positions)
 
@@ -198,8 +198,6 @@ class Resize(OnnxOp):
 
 
 def _ratio(new: Any, old: Any) -> float | None:
-    if new == old:
-        return 1.0
     return new / max(old, 1) if is_known(new) and is_known(old) else None
 
 

@@ -21,6 +21,12 @@ def is_known(size: Any) -> bool:
     return isinstance(size, int)
 
 
+def has_unknown_sizes(*types: Any) -> bool:
+    """Whether, of these inputs to `infer`, all have a known rank and some an unknown size."""
+    shapes = [given.shape for given in types if given is not None]
+    return None not in shapes and not all(is_known(size) for shape in shapes for size in shape)
+
+
 def per_axis(name: str, sizes: Sizes, rank: int, minimum: int | None = 1) -> tuple[int, ...]:
     """The argument `name` as a tuple of `rank` ints."""
     values = (sizes,) * rank if isinstance(sizes, int) else sizes
