@@ -114,9 +114,9 @@ class OneHot(OnnxOp):
 
     def apply(self, indices: Array, depth: Static, values: Array | None = None) -> Array:
         classes = scalar(depth.astype(np.int64) if is_float(depth) else depth, "depth")
-        values = jnp.arange(2, dtype=jnp.float32) if values is None else values
-        if classes < 1 or values.shape != (2,):
-            raise ValueError(f"needs a positive depth and two values, got depth {classes}")
+        values = np.arange(2, dtype=np.float32) if values is None else values.reshape(2)
+        if classes < 1:
+            raise ValueError(f"depth must be positive, got {classes}")
 
         def encode(xp: Any, indices: Value, values: Value) -> Value:
             indices = indices.astype(int)[..., None]

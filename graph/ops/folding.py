@@ -18,7 +18,7 @@ def is_symbolic(value: Value) -> bool:
 
 
 def dtype_of(value: Value) -> np.dtype:
-    return np.dtype(np.int64) if is_symbolic(value) else np.result_type(value)
+    return np.dtype(np.int64) if is_symbolic(value) else value.dtype
 
 
 def dimensions(sizes: Any) -> np.ndarray:

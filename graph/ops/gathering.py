@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from numpy.lib.array_utils import normalize_axis_index
 
-from ..op import Array, MaybeStatic, OnnxOp, Value, to_device
+from ..op import Array, MaybeStatic, OnnxOp, Value, array_module, to_device
 from .common import is_float, is_integer, widened
 from .folding import fold, is_symbolic
 
@@ -34,7 +34,7 @@ Index = tuple[Any, ...]
 
 def _checked(indices: Value, length: Any) -> Value:
     if not is_integer(indices):
-        raise TypeError(f"indices must be integers, got {np.result_type(indices)}")
+        raise TypeError(f"indices must be integers, got {indices.dtype}")
     if isinstance(length, int) and isinstance(indices, np.ndarray):
         outside = indices[(indices < -length) | (indices >= length)]
         if outside.size:
@@ -42,36 +42,34 @@ def _checked(indices: Value, length: Any) -> Value:
     return indices
 
 
-def _positions(xp: Any, shape: tuple[int, ...], axis: int) -> Value:
-    """Each element's position along `axis`, in a form that broadcasts to `shape`."""
-    return xp.arange(shape[axis]).reshape(shape[axis], *[1] * (len(shape) - axis - 1))
+def _positions(like: Value, shape: tuple[int, ...], axis: int) -> Value:
+    """Each element's position along `axis`, to broadcast to `shape`; static if `like` is."""
+    positions = array_module(like).arange(shape[axis])
+    return positions.reshape(shape[axis], *[1] * (len(shape) - axis - 1))
 
 
-def _element_index(xp: Any, data: Value, indices: Value, axis: int) -> Index:
+def _element_index(data: Value, indices: Value, axis: int) -> Index:
     axis = normalize_axis_index(axis, data.ndim)
     others = [other for other in range(data.ndim) if other != axis]
-    if indices.ndim != data.ndim or any(
-        indices.shape[other] != data.shape[other] and indices.shape[other] > data.shape[other]
-        for other in others
-    ):
+    if indices.ndim != data.ndim or any(indices.shape[i] > data.shape[i] for i in others):
         raise ValueError(f"indices must have data's rank, and be no larger except on axis {axis}")
-    index = [_positions(xp, indices.shape, other) for other in others]
+    index = [_positions(indices, indices.shape, other) for other in others]
     return (*index[:axis], _checked(indices, data.shape[axis]), *index[axis:])
 
 
-def _tuple_index(xp: Any, data: Value, indices: Value, batch_dims: int = 0) -> Index:
+def _tuple_index(data: Value, indices: Value, batch_dims: int = 0) -> Index:
     if not 0 <= batch_dims < indices.ndim or indices.shape[-1] > data.ndim - batch_dims:
         raise ValueError(
             f"the last axis of indices must index data's axes after batch_dims={batch_dims}"
         )
     if indices.shape[:batch_dims] != data.shape[:batch_dims]:
         raise ValueError(f"data and indices must agree in their first {batch_dims} axes")
-    batch = [_positions(xp, indices.shape[:-1], axis) for axis in range(batch_dims)]
+    batch = [_positions(indices, indices.shape[:-1], axis) for axis in range(batch_dims)]
     lengths = data.shape[batch_dims:]
     return (*batch, *(_checked(indices[..., i], lengths[i]) for i in range(indices.shape[-1])))
 
 
-def _read(xp: Any, data: Value, index: Index) -> Value:
+def _read(xp: Any, data: Value, *index: Value) -> Value:
     return data[index] if xp is np else data.at[index].get(mode="fill")
 
 
@@ -97,10 +95,7 @@ class GatherElements(OnnxOp):
     folds = True
 
     def apply(self, data: Array, indices: MaybeStatic) -> Array:
-        def gather(xp: Any, data: Value, indices: Value) -> Value:
-            return _read(xp, data, _element_index(xp, data, indices, self.axis))
-
-        return fold(gather, data, indices)
+        return fold(_read, data, *_element_index(data, indices, self.axis))
 
 
 class GatherND(OnnxOp):
@@ -111,10 +106,7 @@ class GatherND(OnnxOp):
     folds = True
 
     def apply(self, data: Array, indices: MaybeStatic) -> Array:
-        def gather(xp: Any, data: Value, indices: Value) -> Value:
-            return _read(xp, data, _tuple_index(xp, data, indices, self.batch_dims))
-
-        return fold(gather, data, indices)
+        return fold(_read, data, *_tuple_index(data, indices, self.batch_dims))
 
 
 class ScatterElements(OnnxOp):
@@ -126,12 +118,9 @@ class ScatterElements(OnnxOp):
     folds = True
 
     def apply(self, data: Array, indices: MaybeStatic, updates: Array) -> Array:
-        def scatter(xp: Any, data: Value, indices: Value, updates: Value) -> Value:
-            index = _element_index(xp, data, indices, self.axis)
-            _check_updates(updates, indices.shape)
-            return _write(xp, data, index, updates, self.reduction)
-
-        return fold(scatter, data, indices, updates)
+        index = _element_index(data, indices, self.axis)
+        _check_updates(updates, indices.shape)
+        return _write(data, index, updates, self.reduction)
 
 
 class Scatter(ScatterElements):
@@ -146,37 +135,36 @@ class ScatterND(OnnxOp):
     folds = True
 
     def apply(self, data: Array, indices: MaybeStatic, updates: Array) -> Array:
-        def scatter(xp: Any, data: Value, indices: Value, updates: Value) -> Value:
-            index = _tuple_index(xp, data, indices)
-            _check_updates(updates, indices.shape[:-1] + data.shape[len(index) :])
-            if index:
-                return _write(xp, data, index, updates, self.reduction)
-            whole = (xp.zeros(indices.shape[:-1], int),)  # An empty tuple names all of `data`.
-            return _write(xp, data[None], whole, updates, self.reduction)[0]
-
-        return fold(scatter, data, indices, updates)
+        index = _tuple_index(data, indices)
+        _check_updates(updates, indices.shape[:-1] + data.shape[len(index) :])
+        if index:
+            return _write(data, index, updates, self.reduction)
+        whole = (jnp.zeros(indices.shape[:-1], int),)  # An empty tuple names all of `data`.
+        return _write(data[None], whole, updates, self.reduction)[0]
 
 
 def _check_updates(updates: Value, shape: tuple[int, ...]) -> None:
-    if np.shape(updates) != shape:
-        raise ValueError(f"updates has shape {np.shape(updates)}, but the indices need {shape}")
+    if updates.shape != shape:
+        raise ValueError(f"updates has shape {updates.shape}, but the indices need {shape}")
 
 
-def _write(xp: Any, data: Value, index: Index, updates: Value, reduction: Reduction) -> Value:
-    if xp is np:
-        if reduction != "none":  # Rare in shape arithmetic, so JAX's forms serve for both.
-            with jax.ensure_compile_time_eval():
-                inputs = jax.tree.map(to_device, (data, index, updates))
-                return np.asarray(_write(jnp, *inputs, reduction), data.dtype)
+def _write(data: Value, index: Index, updates: Value, reduction: Reduction) -> Value:
+    def replace(xp: Any, data: Value, updates: Value, *index: Value) -> Value:
+        if xp is jnp:
+            return data.at[index].set(updates.astype(data.dtype))
         data = data.astype(object if is_symbolic(updates) else data.dtype)
         data[index] = updates
         return data
+
+    if reduction == "none":
+        return fold(replace, data, updates, *index)
+    data, updates, index = jax.tree.map(to_device, (data, updates, index))
     updates = updates.astype(data.dtype)
     if reduction == "mul":
         return _multiply_at(data, updates, index)
     if reduction == "mean":
         return _average_at(data, updates, index)
-    return getattr(data.at[index], "set" if reduction == "none" else reduction)(updates)
+    return getattr(data.at[index], reduction)(updates)
 
 
 def _average_at(data: Array, updates: Array, index: Index) -> Array:
@@ -228,14 +216,14 @@ class TensorScatter(OnnxOp):
         before, after = cache.shape[:axis], cache.shape[axis + 1 :]
         if (update.shape[:axis], update.shape[axis + 1 :]) != (before, after):
             raise ValueError(f"update must have the cache's shape except on axis {axis}")
+        if update.shape[axis] > cache.shape[axis]:
+            raise ValueError(f"update is longer than the cache on axis {axis}")
         starts = jnp.zeros(before[0], int) if write_indices is None else write_indices
         if starts.shape != before[:1]:
             raise ValueError(f"write_indices has shape {starts.shape}, not {before[:1]}")
         places = starts[:, None] + jnp.arange(update.shape[axis])
         if self.mode == "circular":
             places %= cache.shape[axis]
-        else:
-            _checked(np.asarray(update.shape[axis] - 1), cache.shape[axis])
 
         def write(cache: Array, update: Array, places: Array) -> Array:
             return cache.at[*[slice(None)] * (axis - 1), places].set(update)
@@ -258,8 +246,8 @@ class ReverseSequence(OnnxOp):
             raise ValueError("x needs two axes, and sequence_lens one length for each sample")
 
         def reverse(xp: Any, x: Value, lengths: Value) -> Value:
-            steps = _positions(xp, x.shape, self.time_axis)
-            lengths = lengths[_positions(xp, x.shape, self.batch_axis)]
+            steps = _positions(x, x.shape, self.time_axis)
+            lengths = lengths[_positions(x, x.shape, self.batch_axis)]
             sources = xp.where(steps < lengths, lengths - 1 - steps, steps)
             return xp.take_along_axis(x, sources, self.time_axis)
 

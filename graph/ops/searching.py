@@ -184,4 +184,5 @@ class Unique(DataSized):
         order = xp.arange(len(counts)) if self.sorted else xp.lexsort((firsts, counts == 0))
         kept = order[: self.size]
         inverse = xp.argsort(order)[inverse.ravel()]
+        firsts = xp.where(counts == 0, 0, firsts)
         return values.take(kept, self.axis or 0), firsts[kept], inverse, counts[kept]

@@ -182,7 +182,8 @@ class Split(CountsOutputs):
             raise ValueError("needs either split or num_outputs")
         if self.num_outputs not in (None, len(sizes)):
             raise ValueError(f"split {sizes} does not have num_outputs={self.num_outputs} parts")
-        if any(size < 0 for size in sizes) or not length <= sum(sizes) <= length:
+        rest = length - sum(sizes)
+        if any(size < 0 for size in sizes) or (rest != 0 and not jax.export.is_symbolic_dim(rest)):
             raise ValueError(f"can't cut a length of {length} into parts of {sizes}")
         return sizes
 
@@ -223,18 +224,17 @@ class Slice(OnnxOp):
 
 
 def _slice(length: Any, start: Any, end: Any, step: int) -> slice:
-    if isinstance(length, int):
-        if isinstance(start, int):
-            start = max(start, -length)  # Unlike Python, ONNX clamps this for a negative step too.
-        if isinstance(step, int) and abs(step) > length:
-            step = (length + 1) * (1 if step > 0 else -1)
-        if not any(map(jax.export.is_symbolic_dim, (start, end, step))):
-            return slice(start, end, step)
+    direction = 1 if step > 0 else -1
+    if direction < 0 and start < -1:
+        # Going back from before the start, ONNX takes the first element and Python nothing.
+        start = jax.core.max_dim(start, -length)
+    if all(isinstance(number, int) for number in (length, start, end, step)):
+        return slice(start, end, direction * min(abs(step), length + 1))
 
-    def is_open(bound: Any, side: int) -> bool:
-        return isinstance(bound, int) and bound * side * (1 if step > 0 else -1) >= _FAR
+    def unless_far(bound: Any, side: int) -> Any:
+        return None if isinstance(bound, int) and bound * side >= _FAR else bound
 
-    return slice(None if is_open(start, -1) else start, None if is_open(end, 1) else end, step)
+    return slice(unless_far(start, -direction), unless_far(end, direction), step)
 
 
 class Tile(OnnxOp):

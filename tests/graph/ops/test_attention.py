@@ -1,0 +1,128 @@
+"""Attention and rotary embeddings, as a language model calls them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from graph import Graph, ops
+from tests.support.onnx_models import assert_same
+
+from .calls import normal, recorded, run
+
+QUERY, KEY, VALUE = normal(2, 4, 5, 8), normal(2, 2, 5, 8), normal(2, 2, 5, 6)
+CAUSAL = ops.MultiHeadAttention(is_causal=True)
+
+
+def attention(query, key, value, bias):
+    query, key, value = (np.asarray(x, np.float64) for x in (query, key, value))
+    key, value = (x.repeat(query.shape[1] // x.shape[1], axis=1) for x in (key, value))
+    weights = np.exp(query @ key.mT / query.shape[-1] ** 0.5 + bias)
+    return np.float32(weights / weights.sum(-1, keepdims=True) @ value)
+
+
+FUTURE = np.triu(np.full((5, 5), -np.inf), 1)
+EXPECTED = attention(QUERY, KEY, VALUE, FUTURE)
+
+
+def test_grouped_causal_attention():
+    assert_same(run(CAUSAL, QUERY, KEY, VALUE), EXPECTED)
+
+
+def test_half_types_keep_their_dtype_and_do_not_overflow():
+    query, key, value = (x.astype(np.float16) for x in (QUERY * 300, KEY * 300, VALUE))
+    y = run(CAUSAL, query, key, value)
+    assert y.dtype == np.float16
+    assert np.isfinite(y).all()
+
+
+def test_decoding_with_a_past_continues_the_sequence():
+    def last_token(query, key, value):
+        new = (x[:, :, 4:] for x in (query, key, value))
+        return CAUSAL(*new, past_key=key[:, :, :4], past_value=value[:, :, :4])
+
+    assert_same(run(last_token, QUERY, KEY, VALUE), (EXPECTED[:, :, 4:], KEY, VALUE))
+
+
+@pytest.mark.parametrize("mask", [np.tri(5, k=-1) > 0, np.triu(np.full((5, 5), -np.inf))])
+def test_a_query_with_no_key_gives_zeros_and_finite_gradients(mask):
+    function, _ = recorded(lambda *xs: ops.MultiHeadAttention()(*xs, mask), QUERY, KEY, VALUE)
+
+    @jax.jit
+    def value_and_gradients(*inputs):
+        y, pull_back = jax.vjp(function, *inputs)
+        return y, pull_back(jnp.ones_like(y))
+
+    y, gradients = value_and_gradients(QUERY, KEY, VALUE)
+    assert not y[:, :, 0].any()
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+
+
+def test_unknown_batch_and_length_keep_their_names():
+    g = Graph()
+    query, key = (g.input("bfloat16", ("batch", "time", width)) for width in (32, 16))
+    cache = g.input("float32", ("time", 4))
+    query = ops.RotaryEmbedding(num_heads=4)(query, cache, cache)
+    y = ops.MultiHeadAttention(4, 2, is_causal=True)(query, key, key)
+    z, state = ops.LinearAttention(4, 2, "linear")(query, key, key)
+    assert (y.shape, y.dtype) == (z.shape, z.dtype) == (("batch", "time", 32), jnp.bfloat16)
+    assert state.shape == ("batch", 2, 8, 8)
+
+
+def test_cudnn_is_handed_the_same_problem(monkeypatch):
+    original, asked = jax.nn.dot_product_attention, []
+
+    def without_a_gpu(*inputs, implementation, **options):
+        asked.append(implementation)
+        return original(*inputs, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", without_a_gpu)
+    y = run(ops.MultiHeadAttention(is_causal=True, cudnn=True), QUERY, KEY, KEY)
+    assert_same(y, attention(QUERY, KEY, KEY, FUTURE))
+    assert asked[-1] == "cudnn"
+
+
+def test_flex_attention_with_a_recorded_subgraph():
+    def build(query, key, value, bias):
+        body = query.graph.subgraph()
+        body.output(body.input("float32", (2, 4, 5, 5)) + bias)
+        return ops.FlexAttention(score_mod=body)(query, key, value)
+
+    assert_same(run(build, QUERY, KEY, VALUE, np.float32(FUTURE)), EXPECTED)
+
+
+def test_rotation_is_multiplication_by_a_phase():
+    angles = normal(5, 4)
+    y = run(ops.RotaryEmbedding(interleaved=True), QUERY, np.cos(angles), np.sin(angles))
+    assert_same(y, (QUERY.view(np.complex64) * np.exp(1j * angles)).view(np.float32))
+
+
+def test_chunks_change_neither_linear_attention_nor_its_gradients():
+    inputs = normal(1, 7, 4), normal(1, 7, 2), normal(1, 7, 3), -abs(normal(1, 7, 1))
+
+    def results(chunk_size):
+        op = ops.LinearAttention(2, 1, "gated", chunk_size=chunk_size, num_outputs=3)
+        function, _ = recorded(lambda q, k, v, decay: op(q, k, v, decay=decay), *inputs)
+        outputs, pull_back = jax.vjp(function, *inputs)
+        return outputs, pull_back(outputs)
+
+    chunked, plain = jax.jit(lambda: (results(3), results(64)))()
+    assert_same(chunked, plain, 1e-4, 1e-5)
+
+
+MISTAKES = [
+    (lambda q, k, v: CAUSAL(k, q, q), "whole number of query heads"),
+    (lambda q, k, v: CAUSAL(q[0], k[0], v[0]), "q_num_heads=None"),
+    (lambda q, k, v: CAUSAL(q, k, v, past_key=k), "go together"),
+    (lambda q, k, v: CAUSAL(q, k, v, np.ones((3, 5), bool)), "broadcast"),
+    (ops.MultiHeadAttention(num_outputs=5), "from 1 to 4"),
+    (ops.MultiHeadAttention(cudnn=True, softcap=30), "cudnn=True takes no"),
+    (lambda q, k, v: ops.LinearAttention(1, 1)(k[0], k[0], v[0]), "needs decay"),
+    (lambda q, k, v: ops.RotaryEmbedding()(q, k[0], k[0]), "half as wide"),
+]
+
+
+@pytest.mark.parametrize(("build", "message"), MISTAKES, ids=[message for _, message in MISTAKES])
+def test_bad_input_is_refused_while_recording(build, message):
+    with pytest.raises(ValueError, match=message):
+        recorded(build, QUERY, KEY, VALUE)
