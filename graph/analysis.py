@@ -30,14 +30,30 @@ def edges_with_role(node: Node, role: Role) -> list[Edge]:
     return [edge for i, edge in enumerate(arguments) if edge and schema.role(i) is role]
 
 
+def _value_producers(node: Node) -> list[int]:
+    """The producers whose values a node reads, and not just their shapes."""
+    shape_only = edges_with_role(node, Role.SHAPE_ONLY)
+    return [edge.node for edge in node.inputs if edge and edge not in shape_only]
+
+
+def wanted_static(nodes: list[Node]) -> set[int]:
+    """Which of `nodes`, given producers first, lead to an input that is better off static."""
+    wanted: set[int] = set()
+    for node in reversed(nodes):
+        for role in (Role.STATIC, Role.MAYBE_STATIC):
+            wanted.update(edge.node for edge in edges_with_role(node, role))
+        if node.index in wanted:
+            wanted.update(_value_producers(node))
+    return wanted
+
+
 def shape_deciding(graph: Graph) -> set[int]:
     """The nodes whose values reach a `Static` input through ops that all fold."""
     nodes = live_nodes(graph)
     foldable: dict[int, list[int]] = {}  # With the producers whose values each one reads.
     for node in nodes:
         if isinstance(node.op, Input | Parameter) or node.op.folds:
-            shape_only = edges_with_role(node, Role.SHAPE_ONLY)
-            read = [edge.node for edge in node.inputs if edge and edge not in shape_only]
+            read = _value_producers(node)
             if all(producer in foldable for producer in read):
                 foldable[node.index] = read
     needed: set[int] = set()

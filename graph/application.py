@@ -56,6 +56,25 @@ def apply_node(node: "Node", inputs: Sequence[Value], context: Context) -> tuple
     return as_tuple(apply_op(node.op, inputs[: node.num_arguments], context))
 
 
+def can_apply_now(node: "Node", inputs: Sequence[Value]) -> bool:
+    """Whether a node's results are decided at trace time although its op has no NumPy form."""
+    op = node.op
+    has_other_inputs = op.random or node.weight_names or node.subgraphs
+    return not (op.folds or has_other_inputs) and all(map(_can_fold, jax.tree.leaves(inputs)))
+
+
+def apply_now(node: "Node", inputs: Sequence[Value], context: Context) -> tuple[Value, ...]:
+    """`apply_node` in the middle of a trace, with small results as static values."""
+    with jax.ensure_compile_time_eval():
+        results = apply_node(node, inputs, dataclasses.replace(context, implementation="reference"))
+
+    def as_static(x: Value) -> Value:
+        is_plain = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+        return np.asarray(x) if is_plain and x.size <= FOLD_LIMIT and not x.weak_type else x
+
+    return jax.tree.map(as_static, results)
+
+
 def as_tuple(results: Any) -> tuple[Any, ...]:
     return tuple(results) if isinstance(results, tuple) else (results,)
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .analysis import live_nodes
-from .application import apply_node, kept_results, node_error
+from .analysis import live_nodes, wanted_static
+from .application import apply_node, apply_now, can_apply_now, kept_results, node_error
 from .context import Context
 from .ir import Graph, Node
 from .sources import Constant, Input, Parameter
@@ -22,8 +22,9 @@ class Schedule:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        sources = Input | Constant | Parameter
-        self.steps = [node for node in live_nodes(graph) if not isinstance(node.op, sources)]
+        nodes = live_nodes(graph)
+        self.steps = [n for n in nodes if not isinstance(n.op, Input | Constant | Parameter)]
+        self.wanted_static = wanted_static(nodes)
         self.last_use = {edge: i for i, node in enumerate(self.steps) for edge in node.inputs}
         self.last_use.update(dict.fromkeys(graph.outputs, len(self.steps)))
         # Random numbers follow a node's name, which nodes without weights may share.
@@ -66,7 +67,10 @@ class Evaluation:
         inputs = [self.read(edge) for edge in node.inputs]
         context = self._context_for(node)
         try:
-            results = kept_results(node, apply_node(node, inputs, context))
+            if node.index in self.schedule.wanted_static and can_apply_now(node, inputs):
+                results = kept_results(node, apply_now(node, inputs, context))
+            else:
+                results = kept_results(node, apply_node(node, inputs, context))
         except NotConcreteError:
             raise
         except (ValueError, TypeError, IndexError) as error:

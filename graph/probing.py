@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from .op import Op
-from .sizes import ANONYMOUS, Size, holds_sizes, map_sizes
+from .sizes import ANONYMOUS, Size, map_sizes
 from .values import TensorType
 
 Results = tuple[Any, ...]
@@ -38,15 +38,30 @@ def probe_sizes(attempt: Attempt, inputs: Sequence[Any], op: Op) -> Results | No
         return None
 
     families = _families(sizes, inputs, op) if sizes else ()
-    family = next((family for family in families if run(family[0])), None)
-    if family is None:
+    suitable = ((first, family) for family in families for first in family if run(first))
+    fixed, family = next(suitable, ({}, []))
+    if not fixed:
         return None
-    fixed = dict(family[0])
     for size in sizes:  # Those that were never the trouble stay symbolic, and keep their names.
         if run(others := {other: value for other, value in fixed.items() if other != size}):
             fixed = others
-    trials = [{size: assignment[size] for size in fixed} for assignment in family]
-    return _common([(trial, results) for trial in trials if (results := run(trial))])
+    variations = [{size: assignment[size] for size in fixed} for assignment in family]
+    for size, value in fixed.items():
+        alike = [other for other in fixed if fixed[other] == value]
+        variations += [fixed | {size: 2 * value}, fixed | dict.fromkeys(alike, 2 * value)]
+    distinct = {tuple(trial.values()): trial for trial in variations}.values()
+    trials = [(trial, results) for trial in distinct if (results := run(trial))]
+    # One size that can't be varied is forced. Several may only depend on each other.
+    facing = _facing(jax.tree.leaves(inputs))
+    stuck = [
+        value
+        for size, value in fixed.items()
+        if facing.get(size) != value and all(trial[size] == value for trial, _ in trials)
+    ]
+    if len(stuck) < 2:
+        return _common(trials, trusted=lambda size: True)
+    given = set(_hints(jax.tree.leaves(inputs), op)) - set(stuck)
+    return _common(trials, trusted=lambda size: not isinstance(size, int) or size in given)
 
 
 def probe_values(attempt: Attempt, inputs: Sequence[Any], unknown: list[int]) -> Results | None:
@@ -101,19 +116,23 @@ def _families(sizes: list[Size], inputs: Sequence[Any], op: Op) -> Iterator[list
     values = (large, 2 * large, 8, 3, 2)
     yield [dict.fromkeys(sizes, value) for value in values]
     yield [{size: size.evaluate(lambda _, v=value: v) for size in sizes} for value in values]
-    # A size that faces a known one, as the axes of a concatenation or a broadcast do.
-    facing = {
+    facing = _facing(types)
+    yield [{size: facing.get(size, value) for size in sizes} for value in values]
+    for hint in hints:
+        yield [dict.fromkeys(sizes, hint)]
+        for chosen in sizes if len(sizes) > 1 else ():
+            yield [dict.fromkeys(sizes, 1) | {chosen: hint}]
+
+
+def _facing(types: list[Any]) -> Assignment:
+    """The unknown sizes that face a known one, as the axes of a concatenation or broadcast do."""
+    return {
         a: b
         for one in types
         for other in types
         for a, b in zip(reversed(one.shape), reversed(other.shape), strict=False)
         if isinstance(a, Size) and isinstance(b, int) and b > 1
     }
-    yield [{size: facing.get(size, value) for size in sizes} for value in values]
-    for hint in hints:
-        yield [dict.fromkeys(sizes, hint)]
-        for chosen in sizes if len(sizes) > 1 else ():
-            yield [dict.fromkeys(sizes, 1) | {chosen: hint}]
 
 
 def _hints(types: list[TensorType], op: Op) -> list[int]:
@@ -131,13 +150,13 @@ def _hints(types: list[TensorType], op: Op) -> list[int]:
     return list(dict.fromkeys(n for n in numbers if type(n) is int and n > 0))[:_MOST_HINTS]
 
 
-def _common(trials: list[tuple[Assignment, Results]]) -> Results:
+def _common(trials: list[tuple[Assignment, Results]], trusted: Callable[[Any], bool]) -> Results:
     """What all trials agree on. A dimension that follows an unknown size is that size."""
     assignments = [assignment for assignment, _ in trials]
 
     def dimension(*found: Any) -> Any:
         if len(set(found)) == 1:
-            return found[0]
+            return found[0] if trusted(found[0]) else _UNKNOWN
         followed = (s for s in assignments[0] if tuple(a[s] for a in assignments) == found)
         return next(followed, _UNKNOWN)
 
@@ -145,8 +164,7 @@ def _common(trials: list[tuple[Assignment, Results]]) -> Results:
         first, shapes = types[0], [t.shape for t in types]
         if None in shapes or len({len(shape or ()) for shape in shapes}) > 1:
             return TensorType(None, first.dtype)
-        value = first.value if len(types) == 1 and not holds_sizes(first.value) else None
-        return TensorType(tuple(map(dimension, *shapes)), first.dtype, value, first.weak_type)
+        return TensorType(tuple(map(dimension, *shapes)), first.dtype, None, first.weak_type)
 
     if len({jax.tree.structure(results) for _, results in trials}) > 1:
         return (TensorType(),) * len(trials[0][1])

@@ -1,0 +1,40 @@
+"""SmolLM2-135M, built from the IR, against figures from PyTorch and transformers in float32."""
+
+import jax
+import llama
+import numpy as np
+import optax
+import pytest
+
+from graph import Graph, ops
+
+PROMPT = [17872, 42, 1812, 314, 260, 3575, 282, 4649, 47, 198, 21350, 42]
+ANSWER = [378, 3575, 282, 4649, 314, 7042, 30]
+TOKENS = np.int32([(PROMPT + ANSWER)[:-1]])
+LABELS = np.int32([[-100] * (len(PROMPT) - 1) + ANSWER])
+
+
+@pytest.fixture(scope="module")
+def decoded():
+    """The hidden states and the head's weight, and the pullback from them to the weights."""
+    config, _, checkpoint = llama.load("HuggingFaceTB/SmolLM2-135M")
+    g = Graph()
+    g.output(*llama.decoder(config, g.input("int32", (None, None))))
+    model = g.compile("xla")
+    params, state = model.load(checkpoint)
+    return jax.vjp(lambda params: model.apply(params, state, TOKENS)[0], params)
+
+
+@pytest.mark.parametrize("implementation", ["xla", "interpret"])
+def test_loss_and_gradient_norm(decoded, implementation):
+    (hidden, weight), pullback = decoded
+    g = Graph()
+    g.output(
+        ops.LinearCrossEntropy()(*(g.input(x.dtype, x.shape) for x in (hidden, weight, LABELS)))
+    )
+    head = g.compile(implementation)
+    loss, cotangents = jax.value_and_grad(lambda x: head.apply({}, {}, *x, LABELS)[0])(
+        (hidden, weight)
+    )
+    assert float(loss) == pytest.approx(0.377838, rel=1e-3)
+    assert float(optax.tree.norm(pullback(cotangents))) == pytest.approx(11.4821, rel=1e-3)

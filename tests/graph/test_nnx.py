@@ -1,0 +1,45 @@
+"""A compiled model as a Flax NNX module."""
+
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import graph
+from graph import Sequential, ops
+
+from .helpers import assert_close, graph_of, normal
+
+X = normal(16, 3)
+MODEL = graph_of(Sequential(ops.BatchNorm1d(3), ops.Dropout(0.2), ops.Linear(3, 1)), X).compile()
+
+
+def test_it_trains_with_flaxs_optimiser_and_then_evaluates():
+    module, target = graph.nnx.Module(MODEL, rngs=nnx.Rngs(0)), X[:, :1] + 2
+    optimiser = nnx.Optimizer(module, optax.sgd(0.1), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(module, optimiser):
+        loss, gradients = nnx.value_and_grad(lambda m: ((m(X) - target) ** 2).mean())(module)
+        optimiser.update(module, gradients)
+        return loss
+
+    losses = [float(step(module, optimiser)) for _ in range(20)]
+    assert losses[-1] < losses[0] / 5
+    params, state = module.weights()
+    assert_close(state["0.running_mean"], (1 - 0.9**20) * X.mean(0))
+    expected = MODEL.apply(params, state, X)[0]
+    assert_close(nnx.view(module, deterministic=True)(X), expected)
+    module.eval()
+    assert_close((module(X), module.weights()), (expected, (params, state)))
+    module.train()
+    assert not np.allclose(module(X), module(X))
+
+
+def test_it_starts_from_a_checkpoint():
+    checkpoint = {name: np.full(weight.shape, 0.5) for name, weight in MODEL.weights.items()}
+    module = graph.nnx.Module(MODEL, checkpoint=checkpoint)
+    module.eval()
+    assert_close(module(X), MODEL.apply(*MODEL.load(checkpoint), X)[0])
+    with pytest.raises(TypeError, match=r"expected the result of g\.compile"):
+        graph.nnx.Module(MODEL.graph)
