@@ -45,7 +45,7 @@ def masked_select(
     """The elements of `x` where `mask` is nonzero, as a vector in row-major order.
 
     `x` and `mask` broadcast. With `size`, the result is cut to that length or padded with the
-    scalar `fill_value`. Without it the count is read back from the device, so `mask` can't be traced.
+    scalar `fill_value`. Without it the count is read from the device, so `mask` can't be traced.
 
     >>> masked_select(jnp.arange(4), jnp.array([0, 1, 0, 1]), size=3, fill_value=-1).tolist()
     [1, 3, -1]

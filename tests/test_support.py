@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from pallas_ops.kernels import mosaic
 from tests import support
 from tests.support import gpu_compiler
+from tests.support.hlo import count_bytes
 from tests.support.ptx import floats
 
 TILE = 1024
@@ -179,6 +180,12 @@ def test_threads_that_part_in_a_loop_meet_again():
     np.testing.assert_array_equal(words, np.repeat([sum(range(1, 33)), sum(range(33, 65))], 32))
 
 
+def test_carries_make_a_64_bit_sum():
+    words = np.zeros(64, np.int32)
+    run_ptx("add.cc.u32 %r3, %r0, -40; addc.u32 %r4, 5, 0; st.global.b32 [%rd1], %r4;", words)
+    np.testing.assert_array_equal(words, 5 + (np.arange(64) >= 40))
+
+
 def test_fma_rounds_once():
     x, y = np.random.default_rng(0).normal(size=(2, 200))
     for z in -x * y, x:
@@ -198,6 +205,12 @@ def test_a_compiled_program_is_described():
     assert 8 < kernel.registers < 64
     assert kernel.spill_bytes == 0
     assert kernel.widths("ld") == {16: 2}
+
+
+def test_a_fusion_is_charged_only_for_what_it_reads():
+    x, picks = ramp(64).reshape(64, TILE), np.arange(8, dtype=np.int32)
+    assert count_bytes(support.compile_for_gpu(lambda x: x * x + 1, x).hlo) == 2 * x.nbytes
+    assert count_bytes(support.compile_for_gpu(lambda x, i: x[i, i], x, picks).hlo) == 3 * 8 * 4
 
 
 def test_launch_limits_are_checked():

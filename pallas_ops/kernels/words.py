@@ -171,7 +171,7 @@ def _sum_across_warp(value: Any) -> Any:
 
 
 def exclusive_sum(values: Array, run: int, scratch: Ref) -> Array:
-    """For each element of an int32 vector, the sum of those before it. One warpgroup, one barrier."""
+    """For each element of an int32 vector, the sum of those before it in its warpgroup."""
     if mosaic.interpreting():
         return lax.cumsum(values) - values
 

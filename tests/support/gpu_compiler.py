@@ -28,6 +28,8 @@ from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import core as mosaic_core
 from jax.sharding import AxisType, Mesh, NamedSharding
 
+from .hlo import count_launches
+
 
 class Gpu(NamedTuple):
     """Datasheet figures, which XLA's cost model reads."""
@@ -129,7 +131,7 @@ class Kernel:
     @property
     def registers(self):
         """For each thread."""
-        return int(re.search(r"Used (\d+) registers", self._assembler_log)[1])
+        return max(map(int, re.findall(r"Used (\d+) registers", self._assembler_log)))
 
     @property
     def spill_bytes(self):
@@ -206,11 +208,7 @@ class Program:
 
     @property
     def launches(self):
-        """Kernels, fusions, copies and library calls. The body of a loop counts once."""
-        fused = set(re.findall(r"\bfusion\(.*calls=%?([\w.-]+)", self.hlo))
-        computations = re.findall(r"^(?:ENTRY )?%?([\w.-]+) .*\{$((?s:.*?))^\}", self.hlo, re.M)
-        launch = re.compile(r" (?:fusion|custom-call|copy|sort)\((?!.*AllocateBuffer)")
-        return sum(len(launch.findall(body)) for name, body in computations if name not in fused)
+        return count_launches(self.hlo)
 
 
 @contextlib.contextmanager

@@ -79,7 +79,7 @@ def meaning(instruction):
     kind = modifiers[-1] if modifiers else None
     if op == "mov":
         return _move(kind, *map(len, instruction.operands))
-    if op != "cvt" and kind in ("f16x2", "bf16x2"):
+    if op != "cvt" and kind in ("f16x2", "bf16x2", "s16x2", "u16x2"):
         return _on_pairs(_scalar(instruction, [m.removesuffix("x2") for m in modifiers]))
     return _scalar(instruction, modifiers)
 
@@ -109,7 +109,12 @@ def _then(second, first):
 
 def _defines(*ops):
     """Registers a function of (op, modifiers, type). It returns None to mean `_SAME_TYPE`."""
-    return lambda define: _SPECIAL.update(dict.fromkeys(ops, define))
+
+    def register(define):
+        _SPECIAL.update(dict.fromkeys(ops, define))
+        return define
+
+    return register
 
 
 def _direction(modifiers):
@@ -135,7 +140,7 @@ def _move(kind, results, sources):
 
 
 def _on_pairs(half):
-    """Two 16-bit floats in each register. A comparison gives two predicates."""
+    """Two 16-bit numbers in each register. A comparison gives two predicates."""
 
     def halves(*pairs):
         return half.function(*(_unpack(x, TYPES[half.sources[0]]) for x in pairs))

@@ -1,0 +1,52 @@
+"""The same work as our ops do, written as well as we know how in optax and in plain JAX."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+IGNORE = -100
+
+
+def optax_cross_entropy(logits: Array, labels: Array) -> Array:
+    """The usual training loss: upcast logits, and a mean over the rows that are kept."""
+    kept = labels != IGNORE
+    losses = optax.softmax_cross_entropy_with_integer_labels(
+        logits.astype(jnp.float32), jnp.where(kept, labels, 0)
+    )
+    return jnp.where(kept, losses, 0).sum() / kept.sum()
+
+
+def optax_linear_cross_entropy(hidden: Array, weight: Array, labels: Array) -> Array:
+    return optax_cross_entropy(hidden @ weight.T, labels)
+
+
+def cross_entropy_and_grad(logits: Array, labels: Array) -> tuple[Array, Array]:
+    """The mean loss and a handwritten gradient, so that XLA keeps no float32 copy of the logits."""
+    wide = logits.astype(jnp.float32)
+    log_sum = jax.nn.logsumexp(wide, axis=1, keepdims=True)
+    target = jnp.take_along_axis(logits, labels[:, None], axis=1).astype(jnp.float32)
+    is_label = jnp.arange(logits.shape[1]) == labels[:, None]
+    gradient = (jnp.exp(wide - log_sum) - is_label) / len(labels)
+    return (log_sum - target).mean(), gradient.astype(logits.dtype)
+
+
+def silu_gate(a: Array, b: Array) -> Array:
+    return jax.nn.silu(a) * b
+
+
+def masked_fill(x: Array, mask: Array, value: float) -> Array:
+    return jnp.where(mask, value, x)
+
+
+def select_by_nonzero(x: Array, mask: Array) -> Array:
+    return x[jnp.nonzero(mask, size=x.size)[0]]
+
+
+def select_by_scatter(x: Array, mask: Array) -> Array:
+    targets = jnp.where(mask, jnp.cumsum(mask) - 1, x.size)
+    return jnp.zeros_like(x).at[targets].set(x, mode="drop")
+
+
+def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
+    return jnp.where(mask, source[jnp.cumsum(mask) - 1], x)

@@ -1,0 +1,45 @@
+"""The benchmark scripts run, from any folder, and report what they should."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import timing
+from tests import support
+
+BENCHMARKS = Path(timing.__file__).parent
+
+
+def run(script, *options, folder):
+    command = [sys.executable, BENCHMARKS / script, *options]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_candidates_take_turns_on_fresh_arguments():
+    calls, numbers = [], iter(range(6))
+    candidates = {name: lambda x, name=name: calls.append(f"{name}{x}") for name in "ab"}
+    seconds = timing.compare(candidates, lambda: (next(numbers),), rounds=2)
+    assert calls == ["a0", "b1", "a2", "b3", "a4", "b5"]
+    assert list(seconds) == ["a", "b"]
+
+
+@pytest.mark.exhaustive
+def test_run_writes_times_and_a_plot(tmp_path):
+    options = "--only masked_select --shrink 128 --sweep --output .".split()
+    assert "nonzero and gather" in run("run.py", *options, folder=tmp_path)
+    [result] = json.loads((tmp_path / "benchmark.json").read_text())["results"]
+    assert result["seconds"].keys() >= {"ours", "ours, TILE=4096", "plain XLA", "device copy"}
+    assert (tmp_path / "benchmark.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.exhaustive
+def test_kernel_costs_agree_with_the_floor(tmp_path):
+    support.gpu_devices()  # Skips without the compiler.
+    table = run("kernel_costs.py", "--only", "silu_gate, backward", folder=tmp_path)
+    assert re.findall(r"(ours|XLA) +1 +10\.00 ", table) == ["ours", "XLA"]
