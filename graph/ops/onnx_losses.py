@@ -2,13 +2,13 @@
 
 from typing import Literal
 
-import jax
 import jax.numpy as jnp
 
 import pallas_ops
 
 from ..op import Array, Context, Fixed, OnnxOp, Value
 from .common import CountsOutputs, first, is_integer, widened
+from .softmax import LogSoftmax
 
 __all__ = ["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"]
 
@@ -65,15 +65,16 @@ class SoftmaxCrossEntropyLoss(ClassLoss, CountsOutputs):
         self, scores: Array, labels: Array, weights: Fixed | None = None, *, context: Context
     ) -> Value:
         self.check(scores, labels, weights)
-        loss = pallas_ops.cross_entropy(
+        if self.num_outputs > 1:  # The log-probabilities hold the loss, so the kernel isn't needed.
+            log_probs = context.call(LogSoftmax(1), widened(scores))
+            pick = NegativeLogLikelihoodLoss(self.reduction, self.ignore_index)
+            results = pick.apply(log_probs, labels, weights), log_probs
+            return first(tuple(x.astype(scores.dtype) for x in results), self.num_outputs)
+        return pallas_ops.cross_entropy(
             jnp.moveaxis(scores, 1, -1),
             labels,
             reduction=self.reduction,
             ignore_index=self.ignore_index,
             class_weights=weights,
             implementation=context.implementation,
-        )
-        log_probs = None
-        if self.num_outputs > 1:
-            log_probs = jax.nn.log_softmax(widened(scores), axis=1).astype(scores.dtype)
-        return first((loss.astype(scores.dtype), log_probs), self.num_outputs)
+        ).astype(scores.dtype)

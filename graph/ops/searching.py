@@ -70,6 +70,12 @@ class TopK(OnnxOp):
         node.attribute_to_input("k", 1, np.int64)
         return super().from_onnx(node)
 
+    def infer(self, x: TensorType, k: TensorType) -> Any:
+        if k.value is not None:
+            return NotImplemented
+        values = _resized(x, self.axis)
+        return values, TensorType(values.shape, canonical(np.int64))
+
     def apply(self, x: Array, k: Static) -> tuple[Array, Array]:
         rows = jnp.moveaxis(x, self.axis, -1)
         keys = lax.stop_gradient(rows)

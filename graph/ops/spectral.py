@@ -1,7 +1,6 @@
 """Fourier transforms, windows and mel filters.
 
-A signal's last axis has size 1 if it is real, or 2 for the real and imaginary parts. Transforms
-are computed in JAX's default float type: float32, or float64 with x64 on.
+A signal's last axis has size 1 if it is real, or 2 for the real and imaginary parts.
 """
 
 from typing import Any
@@ -12,7 +11,7 @@ from jax import lax
 from numpy.lib.array_utils import normalize_axis_index
 
 from ..op import Array, DType, OnnxNode, OnnxOp, Op, Static, canonical
-from .common import scalar
+from .common import scalar, widened
 
 __all__ = ["BlackmanWindow", "Dft", "HammingWindow", "HannWindow", "MelWeightMatrix", "Stft"]
 
@@ -20,13 +19,24 @@ __all__ = ["BlackmanWindow", "Dft", "HammingWindow", "HannWindow", "MelWeightMat
 def _numbers(signal: Array) -> Array:
     if signal.ndim < 2 or signal.shape[-1] not in (1, 2):
         raise ValueError("a signal needs a last axis of size 1 (real) or 2 (complex)")
-    parts = jnp.unstack(signal.astype(float), axis=-1)
+    parts = jnp.unstack(widened(signal), axis=-1)
     return lax.complex(*parts) if len(parts) == 2 else parts[0]
 
 
 def _parts(numbers: Array, dtype: np.dtype) -> Array:
     parts = [numbers.real, numbers.imag] if jnp.iscomplexobj(numbers) else [numbers]
     return jnp.stack(parts, axis=-1).astype(dtype)
+
+
+def _spectrum(numbers: Array, length: int, axis: int, onesided: bool) -> Array:
+    if jnp.iscomplexobj(numbers) and not onesided:
+        return jnp.fft.fft(numbers, length, axis)
+    half = jnp.fft.rfft(numbers, length, axis)
+    if onesided:
+        return half
+    # A real signal's other half is the mirror image: half the work, and exactly symmetric.
+    mirrored = jnp.flip(lax.slice_in_dim(half, 1, (length + 1) // 2, axis=axis), axis)
+    return jnp.concatenate([half, mirrored.conj()], axis)
 
 
 def _positive(value: np.ndarray, name: str) -> Any:
@@ -63,8 +73,11 @@ class Dft(OnnxOp):
         if along == x.ndim - 1:
             raise ValueError("axis can't be the last, which holds the real and imaginary parts")
         length = None if dft_length is None else _positive(dft_length, "dft_length")
-        transform = getattr(jnp.fft, "i" * self.inverse + "r" * self.onesided + "fft")
-        return _parts(transform(numbers, length, along), x.dtype)
+        if self.inverse:
+            transform = jnp.fft.irfft if self.onesided else jnp.fft.ifft
+            return _parts(transform(numbers, length, along), x.dtype)
+        length = x.shape[along] if length is None else length
+        return _parts(_spectrum(numbers, length, along, self.onesided), x.dtype)
 
 
 class Stft(OnnxOp):
@@ -96,8 +109,8 @@ class Stft(OnnxOp):
             raise ValueError(f"window has shape {window.shape}, but a frame has length {length}")
         starts = step * jnp.arange((total - length) // step + 1)
         frames = numbers[:, starts[:, None] + jnp.arange(length)]
-        transform = jnp.fft.rfft if self.onesided else jnp.fft.fft
-        return _parts(transform(frames if window is None else frames * window), signal.dtype)
+        frames = frames if window is None else frames * window
+        return _parts(_spectrum(frames, length, 2, self.onesided), signal.dtype)
 
 
 class Window(OnnxOp):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ..op import Array, OnnxNode, OnnxOp, Op, ShapeOnly, Static, Value
+from ..op import Array, OnnxNode, OnnxOp, Op, ShapeOnly, Static, TensorType, Value
 from .common import CountsOutputs, given_axes, integers
 from .folding import dimensions, fold
 
@@ -110,11 +110,16 @@ class Squeeze(OnnxOp):
 
     folds = True
 
+    def infer(self, x: TensorType, axes: TensorType | None = None) -> Any:
+        unknown = not all(isinstance(size, int) for size in x.shape or ())
+        if unknown and self.axes is None and axes is None:
+            return TensorType(None, x.dtype)  # An unknown size may be 1, so the rank is unknown.
+        return NotImplemented
+
     def apply(self, x: Array, axes: Static | None = None) -> Array:
         chosen = given_axes(self.axes, axes)
         if not chosen:
-            # `<=` refuses a symbolic size, which may or may not be 1, where `==` would guess.
-            chosen = [axis for axis, size in enumerate(np.shape(x)) if size <= 1 and size == 1]
+            chosen = [axis for axis, size in enumerate(x.shape) if size == 1]
         return fold(lambda xp, x: xp.squeeze(x, tuple(chosen)), x)
 
 

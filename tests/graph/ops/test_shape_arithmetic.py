@@ -117,6 +117,14 @@ def test_an_unknown_size_is_not_taken_to_differ_from_a_number():
     assert ops.ConstantOfShape()(shape).shape == (None,)
 
 
+def test_only_what_data_decides_is_unknown():
+    g = Graph()
+    x = g.input("float32", ("batch", 1, 6))
+    assert [y.shape for y in ops.TopK()(x, g.input("int32", ()))] == [("batch", 1, None)] * 2
+    assert ops.Squeeze(axes=1)(x).shape == ("batch", 6)
+    assert ops.Squeeze()(x).shape is None
+
+
 def test_constants_keep_64_bits_until_they_reach_the_device():
     g = Graph()
     large = g.constant(np.int64([2**40 + 6, -(2**40) - 7]))
