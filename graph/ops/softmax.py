@@ -15,6 +15,19 @@ from .spatial import require_float
 __all__ = ["Hardmax", "LogSoftmax", "Softmax"]
 
 
+def log_softmax(x: Array, axis: int) -> Array:
+    """As `jax.nn.log_softmax`, but a result near 0 keeps its digits: the sum leaves out its 1."""
+    if x.size == 0:
+        return x
+    shifted = x - jax.lax.stop_gradient(x.max(axis, keepdims=True))
+    rest = jnp.where(_is_first_maximum(x, axis), jnp.expm1(shifted), jnp.exp(shifted))
+    return shifted - jnp.log1p(rest.sum(axis, keepdims=True))
+
+
+def _is_first_maximum(x: Array, axis: int) -> Array:
+    return jax.nn.one_hot(jnp.argmax(x, axis), x.shape[axis], dtype=bool, axis=axis)
+
+
 def _along(function: Callable[[Array, int], Array], x: Array, axis: int, flatten: bool) -> Array:
     """`function` in at least float32 along `axis`, or with `flatten` over all axes from it on."""
     require_float(x)
@@ -50,7 +63,7 @@ class LogSoftmax(_AlongAxis, OnnxOp):
     flatten: bool = False
 
     def apply(self, x: Array) -> Array:
-        return _along(jax.nn.log_softmax, x, self.axis, self.flatten)
+        return _along(log_softmax, x, self.axis, self.flatten)
 
 
 class Hardmax(_AlongAxis, OnnxOp):
@@ -62,7 +75,4 @@ class Hardmax(_AlongAxis, OnnxOp):
     differentiable = False
 
     def apply(self, x: Array) -> Array:
-        def first_maximum(rows: Array, axis: int) -> Array:
-            return jax.nn.one_hot(jnp.argmax(rows, axis), rows.shape[axis], axis=axis)
-
-        return _along(first_maximum, x, self.axis, self.flatten)
+        return _along(_is_first_maximum, x, self.axis, self.flatten)
