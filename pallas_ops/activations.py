@@ -87,7 +87,7 @@ def _hardshrink(x: Array, lambd: ArrayLike) -> Array:
 
 
 def _softshrink(x: Array, lambd: ArrayLike) -> Array:
-    return jnp.where(jnp.abs(x) <= lambd, 0, jnp.where(x > 0, x - lambd, x + lambd))
+    return x - jnp.where(x > lambd, lambd, jnp.where(x < -lambd, -lambd, x))
 
 
 def relu(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:
@@ -201,8 +201,8 @@ def celu(
 
 
 def _decay(x: Array) -> Array:
-    """`exp(-|x|)`, taking the same side at 0 as the other tests of `x < 0` here."""
-    return jnp.exp(jnp.where(x < 0, x, -x))
+    """`exp(-|x|)`. JAX differentiates `abs` at 0 from the right, so its users test `x < 0`."""
+    return jnp.exp(-jnp.abs(x))
 
 
 def _sigmoids(x: Array) -> tuple[Array, Array]:
@@ -286,7 +286,7 @@ def _gelu_tanh_slope(x: Array) -> Array:
 
 _mish = with_slopes(_mish_value, _mish_slope)
 _gelu = with_slopes(lambda x: x * _normal_cdf(x), _gelu_slope)
-_gelu_tanh = with_slopes(lambda x: x * lax.logistic(_gelu_logit(x)), _gelu_tanh_slope)
+_gelu_tanh = with_slopes(lambda x: x * _sigmoids(_gelu_logit(x))[0], _gelu_tanh_slope)
 
 
 def sigmoid(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:

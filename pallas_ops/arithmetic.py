@@ -53,12 +53,20 @@ def div(a: ArrayLike, b: ArrayLike, *, implementation: Implementation | None = N
     return _arithmetic("div", _div, implementation, divides=True, a=a, b=b)
 
 
+# The substitutes for `a` keep `0 * inf` out of the slopes.
+_pow = with_slopes(
+    jnp.power,
+    lambda a, b: b * jnp.where((b == 0) & (abs(a) < jnp.finfo(a.dtype).tiny), 1, a) ** (b - 1),
+    lambda a, b: jnp.log(jnp.where(a == 0, 1, a)) * a**b,
+)
+
+
 def pow(a: ArrayLike, b: ArrayLike, *, implementation: Implementation | None = None) -> Array:
     """`a ** b`, as `jnp.power`. A Python `int` exponent is computed by multiplication."""
     if type(b) is not int:
         if getattr(b, "weak_type", False) and not is_float(jnp.result_type(b)):
             b = jnp.asarray(b, jnp.result_type(b))  # A half type would round 257 to an even 256.
-        return _arithmetic("pow", jnp.power, implementation, a=a, b=b)
+        return _arithmetic("pow", _pow, implementation, a=a, b=b)
     (base, _), dtype = promote("pow", {"a": a, "b": b})
     if b < 0 and not is_float(dtype):
         raise ValueError(f"pow: b is {b}, but a has dtype {dtype}, which has no negative powers.")

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.typing import ArrayLike
 
@@ -97,14 +97,13 @@ def _evaluate(op: str, formula: Formula, implementation: Resolved, *operands: Ar
     if program is None:
         return formula(*operands)  # Outside the `custom_vjp`, which can't close over a tracer.
 
-    @jax.custom_vjp
-    def call(*operands: Array) -> Array:
+    def launch(*operands: Array) -> Array:
         return _map(op, forward, program, operands, implementation)[0]
 
     def call_and_save(*primals: CustomVJPPrimal) -> tuple[Array, Any]:
         operands = [x.value for x in primals]
         # Residuals must be arrays, so a dict's keys carry which gradients are needed.
-        return call(*operands), (operands, {i: () for i, x in enumerate(primals) if x.perturbed})
+        return launch(*operands), (operands, {i: () for i, x in enumerate(primals) if x.perturbed})
 
     def backward(saved: Any, cotangent: Any) -> tuple[Array | None, ...]:
         operands, needed = saved
@@ -113,9 +112,12 @@ def _evaluate(op: str, formula: Formula, implementation: Resolved, *operands: Ar
             gradients = _gradients(op, formula, operands, list(needed), cotangent, implementation)
         return tuple(gradients.get(i) for i in range(len(operands)))
 
+    call = jax.custom_vjp(launch)
     call.defvjp(call_and_save, backward, symbolic_zeros=True)
     rank = max(x.ndim for x in operands)
-    return call(*partition.vary_alike([lax.expand_dims(x, range(rank - x.ndim)) for x in operands]))
+    return call(
+        *partition.vary_alike([x.reshape((1,) * (rank - x.ndim) + x.shape) for x in operands])
+    )
 
 
 _evaluate_cached = jax.jit(_evaluate, static_argnums=(0, 1, 2))

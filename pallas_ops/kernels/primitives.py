@@ -94,8 +94,8 @@ def _integer_rem(x: Array, y: Array) -> Array:
 def _integer_pow(x: Array, exponent: int) -> Array:
     if exponent < 0:
         return 1 / _integer_pow(x, -exponent)
-    if exponent < 2:
-        return x if exponent else _filled(x, 1)
+    if exponent == 1:
+        return x
     even = _integer_pow(x * x, exponent // 2)
     return even * x if exponent % 2 else even
 

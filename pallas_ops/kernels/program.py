@@ -14,7 +14,17 @@ from ..operands import ALL_TYPES, compute_type
 from . import primitives
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
-_NO_EFFECT = {"broadcast_in_dim", "copy", "name", "reshape", "reshard", "squeeze", "stop_gradient"}
+# These leave a lone element as it is.
+_NO_EFFECT = {
+    "broadcast_in_dim",
+    "copy",
+    "name",
+    "reduce_sum",
+    "reshape",
+    "reshard",
+    "squeeze",
+    "stop_gradient",
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -98,14 +108,16 @@ class Program:
         results = [x.aval for x in equation.outvars]
         if name in _CALLS:
             return self._inline(params.get("call_jaxpr") or params["jaxpr"], operands)
-        if name in _NO_EFFECT and results[0].size == 1:
-            return operands[:1]
         types = [x.aval for x in equation.invars] + results
+        if name in _NO_EFFECT and all(x.size == 1 for x in types):
+            return operands[:1]
         reason = f"the primitive {name!r}"
         if not results or not primitives.has_rule(name, results[0].dtype):
             pass
         elif odd := [x for x in types if x.size != 1 or x.dtype not in ALL_TYPES]:
             reason += f" on {odd[0].str_short()}"
+        elif name == "integer_pow" and params["y"] == 0:
+            return [self._constant(1, results[0].dtype)]
         elif name == "convert_element_type":
             return [self._convert(*operands, dtype=results[0].dtype)]
         else:
