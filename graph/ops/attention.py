@@ -138,9 +138,10 @@ class MultiHeadAttention(CountsOutputs):
             raise ValueError("past_key and past_value go together, and without nonpad_kv_seqlen")
         count = self.num_outputs or (1 if past_key is None else 3)
 
+        stages: list[Any] = []
         if self.cudnn:
             others = attn_mask, past_key, nonpad_kv_seqlen
-            y, stages = self._flash(query, key, value, count, *others), [None] * 4
+            y = self._flash(query, key, value, count, *others)
         else:
             stages = self._stages(query, key, attn_mask, offset, nonpad_kv_seqlen)
             y = _mix(stages[-1], value).astype(query.dtype)

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..op import Array, OnnxNode, OnnxOp, Op, Value
+from ..op import OnnxNode, OnnxOp, Op, Value
 from .folding import dtype_of
 
 
@@ -33,7 +33,7 @@ def is_integer(x: Value) -> bool:
     return jnp.issubdtype(dtype_of(x), jnp.integer)
 
 
-def widened(x: Array) -> Array:
+def widened(x: Value) -> Value:
     """`x` as float32, unless it is float64."""
     return x if x.dtype == np.float64 else x.astype(np.float32)
 

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..op import Array, DType, OnnxOp, ShapeOnly, Static, Value, canonical
+from ..op import Array, DType, OnnxOp, ShapeOnly, Static, Value, array_module, canonical
+from ..values import narrow
 from .common import integers, is_float, scalar, widened
 from .folding import dtype_of, fold, held
 
@@ -52,13 +53,16 @@ class Range(OnnxOp):
         first, end, step = map(scalar, bounds, ("start", "limit", "delta"))
         if step == 0:
             raise ValueError("delta is 0")
-        dtype = dtype_of(next(filter(is_float, bounds), start))
-        if is_float(np.zeros((), dtype)):
+        floats = [bound for bound in bounds if is_float(bound)]
+        dtype = dtype_of(floats[0] if floats else start)
+        if floats:
             count = max(math.ceil((end - first) / step), 0)
             bounds = [widened(np.array(value, dtype)) for value in (first, step)]
         else:
             count = jax.core.max_dim(-((first - end) // step), 0)
             bounds = [bounds[0].reshape(()), bounds[2].reshape(())]
+            if isinstance(count, int) and array_module(size=count) is jnp:
+                narrow(np.array(first + (count - 1) * step))  # Refuses what would overflow there.
 
         def steps(xp: Any, first: Value, step: Value) -> Value:
             values = first + xp.arange(count, dtype=dtype_of(first)) * step
@@ -114,7 +118,7 @@ class OneHot(OnnxOp):
 
     def apply(self, indices: Array, depth: Static, values: Array | None = None) -> Array:
         classes = scalar(depth.astype(np.int64) if is_float(depth) else depth, "depth")
-        values = np.arange(2, dtype=np.float32) if values is None else values.reshape(2)
+        pair = np.arange(2, dtype=np.float32) if values is None else values.reshape(2)
         if classes < 1:
             raise ValueError(f"depth must be positive, got {classes}")
 
@@ -123,4 +127,4 @@ class OneHot(OnnxOp):
             hot = xp.where(indices < 0, indices + classes, indices) == xp.arange(classes)
             return xp.moveaxis(xp.where(hot, values[1:], values[:1]), -1, self.axis)
 
-        return fold(encode, indices, values)
+        return fold(encode, indices, pair)

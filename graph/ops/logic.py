@@ -11,7 +11,6 @@ from ..op import Array, Context, OnnxOp
 from .arithmetic import Twinned
 from .common import widened
 from .folding import fold_elementwise, is_symbolic
-from .maths import Unary
 
 __all__ = [
     "And",
@@ -90,10 +89,30 @@ class Where(Twinned):
         return self.run(np.where, pallas_ops.where, context, condition, x, y)
 
 
+class Logical(OnnxOp):
+    """The function that `numpy` and `jax.numpy` both call `function`."""
+
+    elementwise = folds = True
+    differentiable = False
+    function: ClassVar[str]
+
+    def run(self, *operands: Array) -> Array:
+        return fold_elementwise(getattr(np, self.function), getattr(jnp, self.function), *operands)
+
+
+class Unary(Logical):
+    def apply(self, x: Array) -> Array:
+        return self.run(x)
+
+
+class Binary(Logical):
+    def apply(self, a: Array, b: Array) -> Array:
+        return self.run(a, b)
+
+
 class IsNaN(Unary):
     """Whether `x` is NaN."""
 
-    differentiable = False
     function = "isnan"
 
 
@@ -114,65 +133,52 @@ class IsInf(OnnxOp):
 class Not(Unary):
     """Logical negation."""
 
-    differentiable = False
     function = "logical_not"
 
 
 class BitwiseNot(Unary):
     """Flips every bit."""
 
-    differentiable = False
     function = "invert"
 
 
-class Connective(OnnxOp):
-    """The function of two tensors that `numpy` and `jax.numpy` both call `function`."""
-
-    elementwise = folds = True
-    differentiable = False
-    function: ClassVar[str]
-
-    def apply(self, a: Array, b: Array) -> Array:
-        return fold_elementwise(getattr(np, self.function), getattr(jnp, self.function), a, b)
-
-
-class And(Connective):
+class And(Binary):
     """Logical and."""
 
     function = "logical_and"
 
 
-class Or(Connective):
+class Or(Binary):
     """Logical or."""
 
     function = "logical_or"
 
 
-class Xor(Connective):
+class Xor(Binary):
     """Logical exclusive or."""
 
     function = "logical_xor"
 
 
-class BitwiseAnd(Connective):
+class BitwiseAnd(Binary):
     """`a & b`."""
 
     function = "bitwise_and"
 
 
-class BitwiseOr(Connective):
+class BitwiseOr(Binary):
     """`a | b`."""
 
     function = "bitwise_or"
 
 
-class BitwiseXor(Connective):
+class BitwiseXor(Binary):
     """`a ^ b`."""
 
     function = "bitwise_xor"
 
 
-class BitShift(Connective):
+class BitShift(Binary):
     """`a << b` or `a >> b`. A shift that is negative or past the width shifts every bit out."""
 
     direction: Literal["LEFT", "RIGHT"]

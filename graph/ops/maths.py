@@ -1,12 +1,16 @@
 """Mathematical functions of one tensor."""
 
+import functools
 from typing import ClassVar
 
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from ..op import Array, OnnxOp
+from ..op import Array, Context, OnnxOp
+from .activations import ScalarFormula
 from .common import widened
-from .folding import fold
+from .folding import fold_elementwise
 
 __all__ = [
     "Abs",
@@ -36,158 +40,160 @@ __all__ = [
 ]
 
 
-class Unary(OnnxOp):
+class Maths(ScalarFormula, OnnxOp):
     """The function that `numpy` and `jax.numpy` both call `function`."""
 
-    elementwise = folds = True
+    folds = True
     function: ClassVar[str]
 
-    def apply(self, x: Array) -> Array:
-        return fold(lambda xp, x: getattr(xp, self.function)(x), x)
+    def formula(self, x: Array) -> Array:
+        return getattr(jnp, self.function)(x)
+
+    def apply(self, x: Array, *, context: Context) -> Array:
+        on_device = functools.partial(super().apply, context=context)
+        return fold_elementwise(getattr(np, self.function), on_device, x)
 
 
-class Abs(Unary):
+class Abs(Maths):
     """The absolute value."""
 
     function = "abs"
 
 
-class Neg(Unary):
+class Neg(Maths):
     """`-x`."""
 
     function = "negative"
 
 
-class Sign(Unary):
+class Sign(Maths):
     """-1, 0 or 1."""
 
     function = "sign"
 
 
-class Ceil(Unary):
+class Ceil(Maths):
     """Rounds up."""
 
     function = "ceil"
 
 
-class Floor(Unary):
+class Floor(Maths):
     """Rounds down."""
 
     function = "floor"
 
 
-class Round(Unary):
+class Round(Maths):
     """Rounds to the nearest integer, and halves to the even one."""
 
     function = "round"
 
 
-class Sqrt(Unary):
+class Sqrt(Maths):
     """The square root."""
 
     function = "sqrt"
 
 
-class Reciprocal(Unary):
+class Reciprocal(Maths):
     """`1 / x`."""
 
     function = "reciprocal"
 
 
-class Exp(Unary):
+class Exp(Maths):
     """`e ** x`."""
 
     function = "exp"
 
 
-class Expm1(Unary):
+class Expm1(Maths):
     """`e ** x - 1`, exact near 0."""
 
     function = "expm1"
 
 
-class Log(Unary):
+class Log(Maths):
     """The natural logarithm."""
 
     function = "log"
 
 
-class Log1p(Unary):
+class Log1p(Maths):
     """`log(1 + x)`, exact near 0."""
 
     function = "log1p"
 
 
-class Sin(Unary):
+class Sin(Maths):
     """The sine."""
 
     function = "sin"
 
 
-class Cos(Unary):
+class Cos(Maths):
     """The cosine."""
 
     function = "cos"
 
 
-class Tan(Unary):
+class Tan(Maths):
     """The tangent."""
 
     function = "tan"
 
 
-class Asin(Unary):
+class Asin(Maths):
     """The inverse sine."""
 
     function = "asin"
 
 
-class Acos(Unary):
+class Acos(Maths):
     """The inverse cosine."""
 
     function = "acos"
 
 
-class Atan(Unary):
+class Atan(Maths):
     """The inverse tangent."""
 
     function = "atan"
 
 
-class Sinh(Unary):
+class Sinh(Maths):
     """The hyperbolic sine."""
 
     function = "sinh"
 
 
-class Cosh(Unary):
+class Cosh(Maths):
     """The hyperbolic cosine."""
 
     function = "cosh"
 
 
-class Asinh(Unary):
+class Asinh(Maths):
     """The inverse hyperbolic sine."""
 
     function = "asinh"
 
 
-class Acosh(Unary):
+class Acosh(Maths):
     """The inverse hyperbolic cosine."""
 
     function = "acosh"
 
 
-class Atanh(Unary):
+class Atanh(Maths):
     """The inverse hyperbolic tangent."""
 
     function = "atanh"
 
 
-class Erf(OnnxOp):
+class Erf(ScalarFormula, OnnxOp):
     """The error function."""
 
-    elementwise = True
-
-    def apply(self, x: Array) -> Array:
+    def formula(self, x: Array) -> Array:
         return lax.erf(widened(x)).astype(x.dtype)

@@ -178,15 +178,15 @@ class Unique(DataSized):
         return _resized(x, self.axis), *(TensorType((n,), index) for n in (None, length, None))
 
     def apply(self, x: Array) -> tuple[Value, ...]:
-        if self.size is None:
-            xp, (values, firsts, inverse, counts) = np, np.unique(x, True, True, True, self.axis)
-        else:
+        xp: Any = np if self.size is None else jnp
+        options: dict[str, Any] = {"axis": self.axis}
+        if self.size is not None:
             # All of them are found before any is cut, because the order may change.
-            total = max(x.size if self.axis is None else x.shape[self.axis], self.size)
-            found = jnp.unique(
-                x, True, True, True, self.axis, size=total, fill_value=self.fill_value
-            )
-            xp, (values, firsts, inverse, counts) = jnp, found
+            total = x.size if self.axis is None else x.shape[self.axis]
+            options.update(size=max(total, self.size), fill_value=self.fill_value)
+        values, firsts, inverse, counts = xp.unique(
+            x, return_index=True, return_inverse=True, return_counts=True, **options
+        )
         order = xp.arange(len(counts)) if self.sorted else xp.lexsort((firsts, counts == 0))
         kept = order[: self.size]
         inverse = xp.argsort(order)[inverse.ravel()]

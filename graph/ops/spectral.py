@@ -183,7 +183,7 @@ class MelWeightMatrix(OnnxOp):
         high = scalar(upper_edge_hertz, "upper_edge_hertz")
         if not 0 <= low <= high:
             raise ValueError(f"the edges must be in order and not negative, got {low} and {high}")
-        mels = np.linspace(*np.log1p([low / 700, high / 700]), filters + 2, endpoint=False)
+        mels = np.linspace(np.log1p(low / 700), np.log1p(high / 700), filters + 2, endpoint=False)
         edges = (length + 1) * 700 * np.expm1(mels) // rate
         if edges[-1] > length // 2 + 1:
             raise ValueError(f"upper_edge_hertz {high} is too high for a sample rate of {rate}")

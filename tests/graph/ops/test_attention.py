@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from graph import Graph, ops
+from tests.graph.helpers import normal
 from tests.support.onnx_models import assert_same
 
-from .calls import normal, recorded, run
+from .calls import recorded, run
 
 QUERY, KEY, VALUE = normal(2, 4, 5, 8), normal(2, 2, 5, 8), normal(2, 2, 5, 6)
 CAUSAL = ops.MultiHeadAttention(is_causal=True)
@@ -46,7 +47,7 @@ def test_decoding_with_a_past_continues_the_sequence():
 
 @pytest.mark.parametrize("mask", [np.tri(5, k=-1) > 0, np.triu(np.full((5, 5), -np.inf))])
 def test_a_query_with_no_key_gives_zeros_and_finite_gradients(mask):
-    function, _ = recorded(lambda *xs: ops.MultiHeadAttention()(*xs, mask), QUERY, KEY, VALUE)
+    function = recorded(lambda *xs: ops.MultiHeadAttention()(*xs, mask), QUERY, KEY, VALUE)
 
     @jax.jit
     def value_and_gradients(*inputs):
@@ -102,7 +103,7 @@ def test_chunks_change_neither_linear_attention_nor_its_gradients():
 
     def results(chunk_size):
         op = ops.LinearAttention(2, 1, "gated", chunk_size=chunk_size, num_outputs=3)
-        function, _ = recorded(lambda q, k, v, decay: op(q, k, v, decay=decay), *inputs)
+        function = recorded(lambda q, k, v, decay: op(q, k, v, decay=decay), *inputs)
         outputs, pull_back = jax.vjp(function, *inputs)
         return outputs, pull_back(outputs)
 

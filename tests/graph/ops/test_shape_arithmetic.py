@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from graph import Graph, ops
-
-from .calls import normal
+from tests.graph.helpers import normal
 
 FAR = np.iinfo(np.int64).max
 TABLE = normal(16, 2)

@@ -1,5 +1,6 @@
 """The tensor ops, called directly on symbolic tensors."""
 
+import math
 import re
 
 import jax
@@ -8,14 +9,15 @@ import numpy as np
 import pytest
 from jax.test_util import check_grads
 
-from graph import Graph, ops
+from graph import Graph, Sequential, ops
+from graph.ops import maths
+from tests.graph.helpers import KEY, graph_of, kinds, normal
 from tests.support.onnx_models import assert_same
 
-from .calls import normal, recorded, run
+from .calls import as_function, recorded, run
 
 X, MATRIX, VECTOR = normal(2, 3, 4), normal(3, 4), normal(4)
 INDICES = np.int32([2, 0, 2])
-KEY = jax.random.key(0)
 
 DEFAULTS = {
     "Transpose": (ops.Transpose(), X.T),
@@ -73,17 +75,38 @@ TWINS += [ops.Equal(), ops.Less(), ops.LessOrEqual(), ops.Greater(), ops.Greater
 @pytest.mark.parametrize("op", [*TWINS, lambda a, b: ops.Where()(a, a, b)])
 def test_only_a_named_implementation_launches_a_kernel(op):
     def program(**options):
-        return str(jax.make_jaxpr(recorded(op, VECTOR, VECTOR, **options)[0])(VECTOR, VECTOR))
+        return str(jax.make_jaxpr(recorded(op, VECTOR, VECTOR, **options))(VECTOR, VECTOR))
 
     launch = r"pallas_call|core_map|mpmd_map"
     assert re.search(launch, program(implementation="mosaic_gpu"))
     assert not re.search(launch, program())
 
 
+def test_a_chain_of_maths_is_one_kernel(implementation):
+    chain = Sequential(ops.Neg(), ops.Exp(), ops.Log1p(), ops.Sqrt())
+    g = graph_of(chain, X).fuse_elementwise_chains()
+    assert kinds(g) == ["Input", "Fused"]
+    assert_same(as_function(g)(X), np.sqrt(np.log1p(np.exp(-X))))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("implementation", ["mosaic_gpu"], indirect=True)
+@pytest.mark.parametrize("name", maths.__all__)
+def test_the_kernel_of_each_function(name, implementation):
+    x = np.linspace(0.05, 0.95, 8, dtype=np.float32) + (name == "Acosh")
+    exact = {"Neg": np.negative, "Erf": np.vectorize(math.erf)}.get(name)
+    exact = exact or getattr(np, name.lower())
+    function = recorded(getattr(ops, name)(), x, implementation=implementation)
+    y, pull_back = jax.vjp(function, x)
+    wide, step = np.float64(x), 1e-6
+    slope = (exact(wide + step) - exact(wide - step)) / (2 * step)
+    assert_same((y, *pull_back(np.ones_like(x))), (exact(wide), slope))
+
+
 def test_scatter_product_has_a_gradient_at_repeated_indices_and_zeros():
     data, updates = np.float32([2, 3, 5]), np.float32([0, 7, 11])
     op = ops.ScatterElements(reduction="mul")
-    function, _ = recorded(lambda x, u: op(x, INDICES, u), data, updates)
+    function = recorded(lambda x, u: op(x, INDICES, u), data, updates)
     gradients = jax.jit(jax.grad(lambda *xs: function(*xs).sum(), (0, 1)))(data, updates)
     assert_same(gradients, (np.float32([7, 1, 0]), np.float32([55, 2, 0])))
 
@@ -96,7 +119,7 @@ def test_scatter_mean_of_integers_does_not_overflow():
 
 def test_norm_has_a_zero_gradient_at_zero():
     zeros = np.zeros(3, np.float32)
-    function, _ = recorded(ops.ReduceL2(keepdims=False), zeros)
+    function = recorded(ops.ReduceL2(keepdims=False), zeros)
     assert_same(jax.jit(jax.grad(function))(zeros), zeros)
 
 
@@ -131,12 +154,12 @@ SIZED = {
 @pytest.mark.parametrize(("build", "expected"), SIZED.values(), ids=SIZED)
 def test_a_size_makes_a_search_jittable(build, expected):
     x = np.int32([5, 0, 5, 2, 1])
-    results = jax.jit(recorded(build, x)[0])(x)
+    results = jax.jit(recorded(build, x))(x)
     assert [result.tolist() for result in jax.tree.leaves(results)] == expected
 
 
 def test_compress_without_a_size_is_differentiable_but_not_jittable():
-    function, _ = recorded(lambda x: ops.Compress()(x, x > 0, name="positive"), VECTOR)
+    function = recorded(lambda x: ops.Compress()(x, x > 0, name="positive"), VECTOR)
     check_grads(function, [VECTOR], order=1, modes=["rev"], eps=1e-3)
     with pytest.raises(ValueError, match=r"positive.*size"):
         jax.jit(function)(VECTOR)
@@ -173,7 +196,7 @@ def test_distributions(build, dtype, mean, deviation):
 
 
 def test_draws_follow_the_key_and_the_seed():
-    one, other = (recorded(ops.RandomUniformLike(seed=seed), VECTOR)[0] for seed in (1, 2))
+    one, other = (recorded(ops.RandomUniformLike(seed=seed), VECTOR) for seed in (1, 2))
     draw = one(VECTOR, key=KEY)
     assert (draw == one(VECTOR, key=KEY)).all()
     assert (draw != one(VECTOR, key=jax.random.key(1))).all()
@@ -208,7 +231,8 @@ MISTAKES = [
     (lambda x: ops.ScatterND()(x, np.array([[0]]), x), r"need \(1, 3, 4\)"),
     (lambda x: ops.TensorScatter()(x[:, :2], x), "longer than the cache"),
     (lambda x: ops.Range()(ops.SizeOf()(x), 0, 0), "delta is 0"),
-    (lambda x: ops.TopK()(x, 5), "k"),
+    (lambda x: ops.Range()(ops.SizeOf()(x), 2**40, 2**20), "does not fit in int32"),
+    (lambda x: ops.TopK()(x, 5), "k argument"),
     (ops.BitCast("int16"), "differ in width"),
     (ops.BitCast("int64"), "jax_enable_x64"),
     (lambda x: ops.Gemm()(x, x), "must be a matrix"),

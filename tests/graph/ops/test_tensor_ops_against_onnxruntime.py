@@ -7,14 +7,13 @@ from onnx import TensorProto, numpy_helper
 
 from graph import Tensor, load_onnx
 from graph.op import Role
+from tests.graph.helpers import normal
 from tests.support.onnx_models import (
     assert_matches_onnxruntime,
     assert_same,
     one_node,
     run_onnxruntime,
 )
-
-from .calls import normal
 
 FAR = np.iinfo(np.int64).max
 X, MATRIX, VECTOR = normal(2, 3, 4), normal(3, 4), normal(4)
