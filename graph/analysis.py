@@ -1,5 +1,7 @@
 """Questions about a whole graph. Each is answered in one or two sweeps."""
 
+from collections.abc import Sequence
+
 from .ir import Graph, Node
 from .op import Role
 from .sources import Input, Parameter
@@ -16,32 +18,27 @@ def live_nodes(graph: Graph) -> list[Node]:
     return [graph.nodes[index] for index in order if index in live]
 
 
-def use_counts(graph: Graph) -> list[int]:
-    """How often each node is read, by other nodes or as an output."""
+def use_counts(graph: Graph, readers: Sequence[Node]) -> list[int]:
+    """How often each node is read, by one of `readers` or as an output."""
     counts = [0] * len(graph.nodes)
-    for edges in (graph.outputs, *(node.inputs for node in graph.nodes)):
+    for edges in (graph.outputs, *(node.inputs for node in readers)):
         for edge in filter(None, edges):
             counts[edge.node] += 1
     return counts
 
 
-def edges_with_role(node: Node, role: Role) -> list[Edge]:
+def edges_with_role(node: Node, *roles: Role) -> list[Edge]:
     schema, arguments = node.op.schema(), node.inputs[: node.num_arguments]
-    return [edge for i, edge in enumerate(arguments) if edge and schema.role(i) is role]
+    if not any(role in schema.roles for role in roles):
+        return []
+    return [edge for i, edge in enumerate(arguments) if edge and schema.role(i) in roles]
 
 
-def _value_producers(node: Node) -> list[int]:
-    """The producers whose values a node reads, and not just their shapes."""
-    shape_only = edges_with_role(node, Role.SHAPE_ONLY)
-    return [edge.node for edge in node.inputs if edge and edge not in shape_only]
-
-
-def wanted_static(nodes: list[Node]) -> set[int]:
+def wanted_static(nodes: Sequence[Node]) -> set[int]:
     """Which of `nodes`, given producers first, lead to an input that is better off static."""
     wanted: set[int] = set()
     for node in reversed(nodes):
-        for role in (Role.STATIC, Role.MAYBE_STATIC):
-            wanted.update(edge.node for edge in edges_with_role(node, role))
+        wanted.update(edge.node for edge in edges_with_role(node, Role.STATIC, Role.MAYBE_STATIC))
         if node.index in wanted:
             wanted.update(_value_producers(node))
     return wanted
@@ -50,18 +47,23 @@ def wanted_static(nodes: list[Node]) -> set[int]:
 def shape_deciding(graph: Graph) -> set[int]:
     """The nodes whose values reach a `Static` input through ops that all fold."""
     nodes = live_nodes(graph)
-    foldable: dict[int, list[int]] = {}  # With the producers whose values each one reads.
+    foldable: set[int] = set()
     for node in nodes:
-        if isinstance(node.op, Input | Parameter) or node.op.folds:
-            read = _value_producers(node)
-            if all(producer in foldable for producer in read):
-                foldable[node.index] = read
+        can_fold = node.op.folds or isinstance(node.op, (Input, Parameter))
+        if can_fold and foldable.issuperset(_value_producers(node)):
+            foldable.add(node.index)
     needed: set[int] = set()
     for node in reversed(nodes):
         needed.update(edge.node for edge in edges_with_role(node, Role.STATIC))
-        for body in node.subgraphs:
+        for body in node.subgraphs if node.num_arguments < len(node.inputs) else ():
             inner = shape_deciding(body)
             needed.update(outer.node for outer, index in body.captures.items() if index in inner)
-        if node.index in needed:
-            needed.update(foldable.get(node.index, ()))
-    return needed & foldable.keys()
+        if node.index in needed and node.index in foldable:
+            needed.update(_value_producers(node))
+    return needed & foldable
+
+
+def _value_producers(node: Node) -> list[int]:
+    """The producers whose values a node reads, and not just their shapes."""
+    shape_only = edges_with_role(node, Role.SHAPE_ONLY)
+    return [edge.node for edge in node.inputs if edge and edge not in shape_only]

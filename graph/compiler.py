@@ -6,6 +6,7 @@ Most models are one stretch, and so one XLA program.
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,8 +58,7 @@ class Model:
         self.implementation = implementation
         #: The graph that runs, after the compiler's own rewrites.
         self.graph = prepare_for_compiling(source)
-        #: Every weight of the source, so that a checkpoint doesn't depend on which nodes are dead.
-        self.weights = source.weights()
+        self._weight_owners = [node for node in source.nodes if node.weight_names]
         self.input_names = tuple(source.input_names)
         self.output_names = tuple(source.output_names)
         self._inputs = [(n, n.op) for n in self.graph.inputs if isinstance(n.op, Input)]
@@ -66,6 +66,11 @@ class Model:
         self._shape_deciding = shape_deciding(self.graph)
         self._large_constants: dict[np.dtype, dict[Edge, Array]] = {}
         self._stretch = jax.jit(self._trace_stretch, static_argnames=("start", "training"))
+
+    @functools.cached_property
+    def weights(self) -> dict[str, Weight]:
+        """Every weight of the source: a checkpoint doesn't depend on which nodes are dead."""
+        return {name: w for node in self._weight_owners for name, w in node.weights().items()}
 
     def init(self, key: Array | None = None) -> tuple[Weights, Weights]:
         """`(params, state)`. A graph that brings its own values, as files do, needs no key."""
@@ -133,7 +138,10 @@ class Model:
         return values
 
     def _constants(self) -> dict[Edge, Array]:
-        """Large constants are arguments of the program: as literals they make XLA slow."""
+        """Large constants, as arguments of the program: as literals they make XLA slow.
+
+        Strings and 64-bit values are left to their readers, which check any narrowing.
+        """
         if (setting := canonical(int)) not in self._large_constants:
             constants = {
                 Edge(node.index): node.op.apply()

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from pallas_ops import Implementation
 
 from .fields import as_dtype
 from .op import Op, Weight
+from .ordering import sort_topologically
 from .shapes import ShapeInference
 from .sizes import Shape
 from .sources import Constant, Input, Parameter
@@ -279,7 +279,7 @@ class Graph:
 
     def topological_sort(self) -> list[int]:
         """Node indices, producers first, and otherwise in the order of recording."""
-        return sort_topologically([n.producers for n in self.nodes], [n.name for n in self.nodes])
+        return _sorted_indices(self.nodes)
 
     def result_types(self, index: int) -> tuple[Any, ...]:
         """The `TensorType` of each result of a node; a list of them for a sequence."""
@@ -336,8 +336,7 @@ class Graph:
             return Edge(moved[edge.node], edge.result)
 
         nodes = list((dict(enumerate(self.nodes)) | dict(changes)).values())
-        producers = [node.producers if node else [] for node in nodes]
-        for index in sort_topologically(producers, [node.name if node else "" for node in nodes]):
+        for index in _sorted_indices(nodes):
             if node := nodes[index]:
                 moved[index] = len(copy.nodes)
                 inputs = tuple(edge and move(edge) for edge in node.inputs)
@@ -369,32 +368,11 @@ class Graph:
         return Model(self, implementation)
 
 
-def sort_topologically(producers: Sequence[Sequence[int]], names: Sequence[str]) -> list[int]:
-    """Indices with producers first, and otherwise in order. A cycle is an error that names it."""
-    if all(source < index for index, sources in enumerate(producers) for source in sources):
-        return list(range(len(producers)))
-    consumers: list[list[int]] = [[] for _ in producers]
-    for index, sources in enumerate(producers):
-        for source in sources:
-            consumers[source].append(index)
-    waiting = [len(sources) for sources in producers]
-    ready, order = [index for index, count in enumerate(waiting) if not count], []
-    while ready:
-        order.append(heapq.heappop(ready))
-        for consumer in consumers[order[-1]]:
-            waiting[consumer] -= 1
-            if not waiting[consumer]:
-                heapq.heappush(ready, consumer)
-    if len(order) == len(producers):
-        return order
-    # Every node that still waits has a producer that waits, so walking back must meet itself.
-    path: dict[int, int] = {}
-    index = next(index for index, count in enumerate(waiting) if count)
-    while index not in path:
-        path[index] = len(path)
-        index = next(source for source in producers[index] if waiting[source])
-    cycle = [index, *reversed(list(path)[path[index] :])]
-    raise ValueError(f"The graph has a cycle: {' -> '.join(names[i] for i in cycle)}.")
+def _sorted_indices(nodes: Sequence[Node | None]) -> list[int]:
+    if all(not e or e.node < i for i, node in enumerate(nodes) if node for e in node.inputs):
+        return list(range(len(nodes)))  # As recording leaves them.
+    producers = [node.producers if node else [] for node in nodes]
+    return sort_topologically(producers, [node.name if node else "" for node in nodes])
 
 
 def _subgraphs(op: Op) -> list[Graph]:

@@ -4,7 +4,8 @@ Each leaves its input alone, keeps every weight's name, and takes time linear in
 """
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from . import ops
@@ -19,10 +20,12 @@ from .values import is_float
 class _Rewrite:
     """Changes to a graph, collected so that they are all made in one copy."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, kept: Sequence[Node] | None = None) -> None:
         self.graph = graph
-        self._uses = use_counts(graph)
-        self._changes: dict[int, Node | None] = {}
+        kept = graph.nodes if kept is None else kept
+        self._uses = use_counts(graph, kept)
+        dropped = set(range(len(graph.nodes))).difference(node.index for node in kept)
+        self._changes: dict[int, Node | None] = dict.fromkeys(dropped)
         self._count = len(graph.nodes)
 
     def absorbable(self, edge: Edge | None, *kinds: type[Op]) -> Node | None:
@@ -57,7 +60,7 @@ class _Rewrite:
 
 
 def fuse_conv_bn_silu(graph: Graph) -> Graph:
-    rewrite = _Rewrite(graph)
+    rewrite, fusion_of = _Rewrite(graph), functools.cache(ops.Conv2dBnSilu.of)
     for silu in graph.nodes:
         if not (
             type(silu.op) is ops.Silu
@@ -69,7 +72,7 @@ def fuse_conv_bn_silu(graph: Graph) -> Graph:
             and not conv.op.bias
         ):
             continue
-        fused = ops.Conv2dBnSilu.of(conv.op, bn.op)
+        fused = fusion_of(conv.op, bn.op)
         names = _under("conv", conv.weight_names) | _under("bn", bn.weight_names)
         tied = _under("conv", conv.tied_edges) | _under("bn", bn.tied_edges)
         for unread in names.keys() - fused.weights().keys():  # Still part of the checkpoint.
@@ -107,9 +110,9 @@ def fuse_elementwise_chains(graph: Graph) -> Graph:
 
 def prepare_for_compiling(graph: Graph) -> Graph:
     """Drops dead nodes, and finds the patterns that `pallas_ops` has one function for."""
-    kept = {node.index for node in (*live_nodes(graph), *graph.inputs)}
-    rewrite = _Rewrite(graph.rewritten(dict.fromkeys(set(range(len(graph.nodes))) - kept)))
-    for node in rewrite.graph.nodes:
+    kept = [*graph.inputs, *live_nodes(graph)]
+    rewrite = _Rewrite(graph, kept)
+    for node in kept:
         if type(node.op) is ops.Mul:
             _fuse_silu_gate(rewrite, node)
         elif type(node.op) in (ops.CrossEntropy, ops.SoftmaxCrossEntropyLoss):

@@ -52,9 +52,9 @@ def _in_dtype(name: str, value: Value, dtype: np.dtype | None) -> Value:
     if array.dtype.kind in "OUST" or dtype == STRING:
         got = "strings" if is_string(array) else getattr(value, "dtype", repr(value))
         raise TypeError(f"Input {name!r} must be an array of {dtype or 'numbers'}, got {got}.")
-    if dtype is None or array.dtype in (dtype, canonical(dtype)):
-        return array
     is_literal = not hasattr(value, "dtype") or getattr(value, "weak_type", False)
+    if dtype is None or array.dtype in (dtype, canonical(dtype)):
+        return array.astype(array.dtype) if is_literal else array  # No longer weakly typed.
     both_integers = array.dtype.kind in "iu" and dtype.kind in "iu"
     if is_float(dtype) and (is_literal or canonical(array.dtype) == canonical(dtype)):
         return array.astype(canonical(dtype))

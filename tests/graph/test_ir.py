@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from graph import Edge, Graph, Sequential, ops
-from graph.ir import sort_topologically
+from graph.ordering import sort_topologically
 
 from .helpers import kinds
 
