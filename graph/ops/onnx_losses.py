@@ -8,7 +8,7 @@ import pallas_ops
 
 from ..op import Array, Context, Fixed, OnnxOp, Value
 from .common import CountsOutputs, first, is_integer, widened
-from .softmax import LogSoftmax
+from .softmax import log_softmax
 
 __all__ = ["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"]
 
@@ -66,7 +66,7 @@ class SoftmaxCrossEntropyLoss(ClassLoss, CountsOutputs):
     ) -> Value:
         self.check(scores, labels, weights)
         if self.num_outputs > 1:  # The log-probabilities hold the loss, so the kernel isn't needed.
-            log_probs = context.call(LogSoftmax(1), widened(scores))
+            log_probs = log_softmax(widened(scores), 1)
             pick = NegativeLogLikelihoodLoss(self.reduction, self.ignore_index)
             results = pick.apply(log_probs, labels, weights), log_probs
             return first(tuple(x.astype(scores.dtype) for x in results), self.num_outputs)

@@ -25,11 +25,13 @@ def _divide(x: Array, scale: Any) -> Array:
     return x / lax.optimization_barrier(jnp.broadcast_to(jnp.asarray(scale, x.dtype), x.shape))
 
 
-def to_codes(x: Array, zero_point: Array) -> Array:
-    """`round(x) + zero_point`, saturated to the integer type of `zero_point`."""
+def to_codes(x: Array, zero_point: Array, saturate: bool = True) -> Array:
+    """`x + zero_point` in the type of `zero_point`. For an integer type, `x` is rounded first."""
+    x, shift = widened(x), widened(zero_point)
+    if not is_integer(zero_point):  # Adding 0 would lose the sign of -0.0.
+        return convert(jnp.where(shift == 0, x, x + shift), zero_point.dtype, saturate)
     limits = jnp.iinfo(zero_point.dtype)
-    shifted = jnp.round(widened(x)) + zero_point.astype(np.float32)
-    return jnp.clip(shifted, limits.min, limits.max).astype(zero_point.dtype)
+    return jnp.clip(jnp.round(x) + shift, limits.min, limits.max).astype(zero_point.dtype)
 
 
 class Granular(OnnxOp):
@@ -74,12 +76,7 @@ class QuantizeLinear(Granular):
         is_usable = scale.dtype in (np.float16, jnp.bfloat16, np.float64)
         precision = canonical(self.precision or (scale.dtype if is_usable else np.float32))
         scaled = _divide(x.astype(precision), self.spread(scale, x, "scale"))
-        zero_point = self.spread(zero_point, x, "zero_point")
-        if is_integer(zero_point):
-            return to_codes(scaled, zero_point)
-        shift = widened(zero_point)
-        shifted = jnp.where(shift == 0, scaled, scaled + shift)  # Adding 0 would lose -0.0.
-        return convert(shifted, zero_point.dtype, self.saturate)
+        return to_codes(scaled, self.spread(zero_point, x, "zero_point"), self.saturate)
 
 
 class DequantizeLinear(Granular):
@@ -105,16 +102,19 @@ class DynamicQuantizeLinear(OnnxOp):
         return to_codes(_divide(x, scale), zero_point), scale, zero_point
 
 
-def _by_row(parameter: Array) -> Array:
+def _by_row(parameter: Any) -> Any:
     """A parameter of the left operand, which has one for each row if it has several."""
-    if parameter.size == 1:
-        return parameter.reshape(())
-    return parameter[:, None] if parameter.ndim == 1 else parameter
+    if parameter is None or parameter.ndim != 1:
+        return parameter
+    return parameter[0] if parameter.size == 1 else parameter[:, None]
 
 
-def _centred(x: Array, zero_point: Array | None) -> Array:
-    dtype = np.int32 if is_integer(x) else np.float32
-    return x.astype(dtype) if zero_point is None else x.astype(dtype) - zero_point.astype(dtype)
+def _signed(x: Array, zero_point: Array | None) -> tuple[Array, Any]:
+    """Codes as int8, and the zero point with which they stand for the same numbers."""
+    if x.dtype not in (np.int8, np.uint8):
+        raise TypeError(f"multiplies int8 or uint8, got {x.dtype}")
+    zero = 0 if zero_point is None else zero_point.astype(np.int32)
+    return (x, zero) if x.dtype == np.int8 else ((x ^ 128).view(np.int8), zero - 128)
 
 
 class MatMulInteger(OnnxOp):
@@ -132,8 +132,14 @@ class MatMulInteger(OnnxOp):
         a_zero_point: Fixed | None = None,
         b_zero_point: Fixed | None = None,
     ) -> Array:
-        rows = None if a_zero_point is None else _by_row(a_zero_point)
-        return _centred(a, rows) @ _centred(b, b_zero_point)
+        vectors = [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1]
+        a, a_zero = _signed(a[None] if a.ndim == 1 else a, _by_row(a_zero_point))
+        b, b_zero = _signed(b[:, None] if b.ndim == 1 else b, b_zero_point)
+        # Multiplied out, the product is one of int8, which is several times as fast as int32.
+        y = jnp.matmul(a, b, preferred_element_type=np.int32)
+        y -= a_zero * b.sum(-2, np.int32, keepdims=True)
+        y -= b_zero * (a.astype(np.int32) - a_zero).sum(-1, np.int32, keepdims=True)
+        return y.squeeze(vectors)
 
 
 class QLinearMatMul(OnnxOp):
@@ -152,8 +158,10 @@ class QLinearMatMul(OnnxOp):
         y_scale: Fixed,
         y_zero_point: Fixed,
     ) -> Array:
-        sums = MatMulInteger().apply(a, b, a_zero_point, b_zero_point)
-        scaled = sums * _divide(widened(_by_row(a_scale)) * b_scale, _by_row(y_scale))
-        if is_integer(y_zero_point):
-            return to_codes(scaled, _by_row(y_zero_point))
-        return convert(scaled + widened(_by_row(y_zero_point)), y_zero_point.dtype)
+        if is_integer(a) and is_integer(b):
+            sums = MatMulInteger().apply(a, b, a_zero_point, b_zero_point)
+        else:
+            left = widened(a) - widened(_by_row(a_zero_point))
+            sums = left @ (widened(b) - widened(b_zero_point))
+        scales = widened(_by_row(a_scale)) * widened(b_scale)
+        return to_codes(sums * _divide(scales, y_scale.reshape(())), y_zero_point.reshape(()))

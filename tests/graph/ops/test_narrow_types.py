@@ -85,6 +85,23 @@ def test_packing_agrees_with_python_integers(radix, group_size, word):
     assert_same(unpacked, codes)
 
 
+@pytest.mark.parametrize(
+    ("left", "right", "rows"), [((40, 300), (2, 300, 33), (40,)), ((300,), (300, 2), ())]
+)
+def test_integer_products_are_exact_at_the_ends_of_the_range(left, right, rows):
+    rng = np.random.default_rng(0)
+    a, a_zero = (rng.choice(np.uint8([0, 1, 255]), shape) for shape in (left, rows))
+    b, b_zero = (rng.choice(np.int8([-128, 127]), shape) for shape in (right, right[-1:]))
+    expected = (np.int32(a) - a_zero[..., None]) @ (np.int32(b) - b_zero)
+    assert_same(run(ops.MatMulInteger(), a, b, a_zero, b_zero), expected)
+
+
+def test_a_quantised_product_of_float8():
+    a, zero = np.float32([[1, 2], [-3, 448]]).astype(FLOAT8[0]), np.zeros((), FLOAT8[0])
+    result = run(lambda a: ops.QLinearMatMul()(a, 0.5, zero, a, 1.0, zero, 2.0, zero), a)
+    np.testing.assert_array_equal(np.float32(result), [[-1.25, 224], [-352, 448]])
+
+
 QUICK_FORMATS = ["gguf:q4_k", "gguf:iq2_xxs"]
 
 
