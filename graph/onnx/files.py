@@ -204,7 +204,7 @@ def _read_tensors(file: ModelFile, path: Path | None) -> None:
             return tensor if array.dtype == object else ir.Tensor(array, tensor.dtype, name=name)
         except _Unreadable as error:
             file.problems.append(str(error))
-        except (ValueError, TypeError, OverflowError) as error:
+        except (ValueError, TypeError, OverflowError, AssertionError) as error:
             file.problems.append(f"tensor {name!r} does not hold what it declares: {error}")
         return ir.Tensor(np.zeros(0, np.float32), name=name)  # Lets loading find more problems.
 

@@ -15,6 +15,7 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from graph import Tensor, load_onnx, ops
+from graph.analysis import edges_with_role
 from graph.onnx import backend
 from graph.op import Role
 
@@ -88,17 +89,20 @@ def check_backend(case):
         _assert_outputs(case, actual)
 
 
-def _shape_giving_inputs(graph):
-    """The inputs from which a shape, a trip count or the choice of a branch is computed."""
+def _shape_giving(graph):
+    """The nodes from which a shape, a trip count or the choice of a branch is computed."""
     needed = set()
-    for index, node in reversed(list(enumerate(graph.nodes))):
-        steering = {ops.Loop: 2, ops.If: 1}.get(type(node.op), 0)
-        for position, edge in enumerate(node.inputs):
+    for node in reversed(graph.nodes):
+        steering = {ops.Loop: (0, 1), ops.If: (0,), ops.Compress: (1,)}.get(type(node.op), ())
+        for position, edge in enumerate(node.inputs[: node.num_arguments]):
             role = node.op.schema().role(position)
-            decides = role is Role.STATIC or position < steering
-            if edge is not None and (decides or (index in needed and role is not Role.SHAPE_ONLY)):
-                needed.add(edge[0])
-    return {graph.nodes[i].name for i in needed if isinstance(graph.nodes[i].op, ops.Input)}
+            passes_on = node.index in needed and role is not Role.SHAPE_ONLY
+            if edge and (role is Role.STATIC or position in steering or passes_on):
+                needed.add(edge.node)
+        for body in node.subgraphs:
+            inner = _shape_giving(body)
+            needed.update(outer.node for outer, index in body.captures.items() if index in inner)
+    return needed
 
 
 def with_constant_shapes(case):
@@ -106,9 +110,11 @@ def with_constant_shapes(case):
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     feeds = case.feeds
-    for name in _shape_giving_inputs(load_onnx(model)):
-        if isinstance(feeds[name], np.ndarray):
-            model.graph.initializer.append(numpy_helper.from_array(feeds.pop(name), name))
+    graph = load_onnx(model)
+    needed = _shape_giving(graph)
+    for node in graph.inputs:
+        if node.index in needed and isinstance(feeds[node.name], np.ndarray):
+            model.graph.initializer.append(numpy_helper.from_array(feeds.pop(node.name), node.name))
     return dataclasses.replace(case, model=model, inputs=list(feeds.values()))
 
 
@@ -151,27 +157,37 @@ def check_recorded_types(case):
 
 
 def check_gradients(case):
-    """`check_grads` in every float input, in float64, at a point moved off any tie or kink."""
+    """`check_grads` in float64, near the case's inputs but off any tie or kink.
+
+    It covers every float input but settings such as class weights, which ops mark as `Fixed`.
+    """
     rng = np.random.default_rng(0)
     with jax.enable_x64(True):
         case = with_constant_shapes(case)
         for declared in case.model.graph.input:
             declared.ClearField("type")
-        leaves, structure = jax.tree.flatten(case.inputs)
-        floats = [i for i, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.floating)]
+        graph = load_onnx(case.model)
+        fixed = {edge.node for node in graph.nodes for edge in edges_with_role(node, Role.FIXED)}
+        feeds = case.feeds
+        variables = {
+            node.name: feeds[node.name]
+            for node in graph.inputs
+            if node.index not in fixed and jax.tree.leaves(feeds[node.name])[0].dtype.kind == "f"
+        }
         function = as_function(case.model)
 
         @jax.jit
-        def of_floats(*xs):
-            given = dict(zip(floats, xs, strict=True))
-            inputs = structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)])
-            outputs = jax.tree.leaves(function(*inputs, key=jax.random.key(0)))
-            return [y for y in outputs if jnp.issubdtype(y.dtype, jnp.floating)]
+        def results(variables):
+            outputs = function(feeds | variables, key=jax.random.key(0))
+            return [y for y in jax.tree.leaves(outputs) if y.dtype == np.float64]
 
-        point = [
-            leaves[i].astype(np.float64) * 0.97 + rng.uniform(0.005, 0.025, leaves[i].shape)
-            for i in floats
-        ]
-        assert point, "the case has no float input"
-        assert all(np.isfinite(y).all() for y in of_floats(*point)) and of_floats(*point)
-        check_grads(of_floats, point, order=1, modes=["rev"], eps=1e-6, rtol=1e-4, atol=1e-4)
+        def moved(factor):
+            return jax.tree.map(
+                lambda x: x * factor + rng.uniform(0.005, 0.025, x.shape), variables
+            )
+
+        # One direction or the other stays in the op's domain.
+        points = map(moved, (0.97, 1.03))
+        point = next(x for x in points if all(np.isfinite(y).all() for y in results(x)))
+        assert point and results(point), "there is nothing to differentiate"
+        check_grads(results, (point,), order=1, modes=["rev"], eps=1e-6, rtol=1e-4, atol=1e-4)

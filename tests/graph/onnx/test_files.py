@@ -222,7 +222,8 @@ def nested_functions(depth, calls):
     for level in range(depth):
         callee = f"f.F{level + 1}" if level + 1 < depth else "Neg"
         body = " ".join(f"x{i + 1} = {callee}(x{i})" for i in range(calls))
-        text += f'<domain: "f", opset_import: ["": 21, "f": 1]> F{level} (x0) => (x{calls}) {{ {body} }}'
+        text += '<domain: "f", opset_import: ["": 21, "f": 1]>'
+        text += f"F{level} (x0) => (x{calls}) {{ {body} }}"
     return parse(text)
 
 

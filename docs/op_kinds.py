@@ -1,0 +1,67 @@
+"""Writes op-kinds.md from the op classes. Run `python docs/op_kinds.py` after changing one."""
+
+from pathlib import Path
+
+import onnx
+
+from graph import Op, ops
+from graph.onnx.errors import OLDEST_OPSET
+from graph.op import Role
+
+PAGE = Path(__file__).with_name("op-kinds.md")
+HEADER = """\
+# Op kinds
+
+Every kind in `graph.ops`. `python docs/op_kinds.py` generates this page.
+
+- **ONNX** is the operator that loads as the kind, and **versions** are those of its versions that
+  load, from the one in opset 7 on.
+- **Jittable** is whether a node runs under your own `jax.jit`. A static input is one that comes
+  from constants and shapes. [ONNX models](onnx.md#what-runs-under-jit) has the details, and the
+  conditions for `If`, `Loop` and `Scan`.
+- **Kernel** is whether it can run a Pallas kernel of `pallas_ops`.
+
+| kind | ONNX | versions | jittable | differentiable | kernel |
+| --- | --- | --- | --- | --- | --- |
+"""
+
+
+def versions(kind: type[Op]) -> str:
+    known = sorted(
+        schema.since_version
+        for schema in onnx.defs.get_all_schemas_with_history()
+        if (schema.domain, schema.name) == (kind.onnx_domain, kind.onnx_name)
+    )
+    superseded = 0 if kind.onnx_domain else sum(version <= OLDEST_OPSET for version in known[1:])
+    return ", ".join(map(str, known[superseded:]))
+
+
+def jittable(kind: type[Op]) -> str:
+    if hasattr(kind, "size") and (kind.host or hasattr(kind, "fill_value")):
+        return "with `size`"
+    if kind.host:
+        return "no"
+    if kind.runs_on_host is not Op.runs_on_host:
+        return "without strings"
+    schema = kind.schema()
+    static = [
+        f"`{x}`" for x, role in zip(schema.names, schema.roles, strict=True) if role is Role.STATIC
+    ]
+    return f"with static {', '.join(static)}" if static else "yes"
+
+
+def render() -> str:
+    rows = []
+    for name in sorted(ops.__all__, key=str.lower):
+        kind = getattr(ops, name)
+        operator = (
+            ".".join(filter(None, (kind.onnx_domain, kind.onnx_name))) if kind.onnx_name else ""
+        )
+        differentiable, kernel = "yes" if kind.differentiable else "no", "yes" * kind.has_kernel
+        cells = (f"`{name}`", operator, versions(kind), jittable(kind), differentiable, kernel)
+        rows.append(f"| {' | '.join(cells)} |\n")
+    return HEADER + "".join(rows)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())

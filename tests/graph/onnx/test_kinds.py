@@ -1,0 +1,58 @@
+"""The set of op kinds: the names that programs rely on, ONNX's operators, and their table."""
+
+import runpy
+from pathlib import Path
+
+import onnx
+
+from graph import Op, ops
+from graph.onnx.schemas import kinds
+
+PROMISED = """
+    Abs Acos Acosh Adagrad Adam Add AffineGrid And ArgMax ArgMin ArrayFeatureExtractor Asin
+    Asinh Atan Atanh Attention AvgPool1d AvgPool2d AvgPool3d BatchNorm1d BatchNorm2d BatchNorm3d
+    Bernoulli Binarizer BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor
+    BlackmanWindow Cast CastLike CausalConvWithState Ceil Celu CenterCropPad ChannelBiasAdd
+    ChannelCat ChannelChunk CircularPad1d CircularPad2d CircularPad3d Clip Col2Im Compress
+    Concat ConcatFromSequence Constant ConstantOfShape ConstantPad1d ConstantPad2d ConstantPad3d
+    Conv1d Conv2d Conv2dBnSilu Conv3d ConvInteger ConvTranspose Cos Cosh CumProd CumSum Custom
+    DeformConv DepthToSpace DequantizeLinear Det Dft Div Dropout DynamicQuantizeLinear Einsum
+    ElemMax ElemMean ElemMin ElemSum Elu Equal Erf Exp Expand EyeLike Flatten FlexAttention
+    Floor Fused Gather GatherElements GatherND Gelu Gemm GlobalAvgPool GlobalMaxPool Gradient
+    Greater GreaterOrEqual GridSample GroupNorm Gru HammingWindow HannWindow Hardmax Hardshrink
+    Hardsigmoid Hardswish Hardtanh Identity If ImageDecoder Input InstanceNorm1d InstanceNorm2d
+    InstanceNorm3d IsInf IsNaN LRN LabelEncoder LayerNorm LeakyRelu Less LessOrEqual Linear
+    LinearAttention Log LogSoftmax Logsigmoid Loop LpNormalization LpPool1d LpPool2d LpPool3d
+    Lstm MatMul MatMulInteger MaxPool1d MaxPool2d MaxPool3d MaxUnpool MeanVarianceNormalization
+    MelWeightMatrix Mish Mod Momentum Mul MultiHeadAttention Neg NegativeLogLikelihoodLoss
+    NonMaxSuppression NonZero Not OneHot OptionalGetElement OptionalHasElement Or PRelu Pad Pow
+    QLinearConv QLinearMatMul QuantizeLinear RandomUniformLike Range Reciprocal ReduceL1
+    ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
+    ReduceSumSquare ReflectionPad1d ReflectionPad2d ReflectionPad3d RegexFullMatch Relu Relu6
+    ReplicationPad1d ReplicationPad2d ReplicationPad3d Reshape Resize ReverseSequence RmsNorm
+    Rnn RoiAlign RotaryEmbedding Round Scan Scatter ScatterElements ScatterND Selu SequenceAt
+    SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap
+    ShapeOf Shrink Sigmoid Sign Silu Sin Sinh SizeOf Slice Softmax SoftmaxCrossEntropyLoss
+    Softplus Softshrink Softsign SpaceToDepth Split SplitToSequence Sqrt Squeeze Stft
+    StringConcat StringNormalizer StringSplit Sub Swish Tan Tanh Tanhshrink TensorScatter
+    TfIdfVectorizer Threshold ThresholdedRelu Tile TopK Transpose TreeEnsemble Trilu Unique
+    Unsqueeze UpsampleNearest2d Where Xor
+"""
+
+
+def test_every_promised_kind_exists():
+    names = PROMISED.split()
+    assert len(set(names)) == 245
+    assert set(names) <= set(ops.__all__)
+    assert all(issubclass(getattr(ops, name), Op) for name in names)
+
+
+def test_every_operator_of_the_default_domain_has_one_kind():
+    operators = {(schema.domain, schema.name) for schema in onnx.defs.get_all_schemas()}
+    assert {operator for operator in operators if not operator[0]} <= kinds().keys() <= operators
+    assert len(kinds()) == sum(bool(getattr(ops, name).onnx_name) for name in ops.__all__)
+
+
+def test_the_table_in_the_docs_is_current():
+    script = runpy.run_path(Path(__file__).parents[3] / "docs/op_kinds.py")
+    assert script["PAGE"].read_text() == script["render"](), "run python docs/op_kinds.py"

@@ -1,0 +1,211 @@
+"""What a loaded model means: its weights, its functions and its shape arithmetic."""
+
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from onnx import helper
+
+from graph import NodeError, load_onnx
+from graph.onnx import backend
+from tests.support.onnx_models import (
+    as_function,
+    assert_matches_onnxruntime,
+    assert_same,
+    one_node,
+    parse,
+)
+
+INT64_MAX = np.iinfo(np.int64).max
+X = np.float32([1, 2, 3, 4])
+
+
+class TestHardCases:
+    def test_reshape_by_a_constant_node_works_under_jit(self):
+        model = parse(
+            "g (float[4] x) => (y) { s = Constant<value = int64[2] {2, -1}>() y = Reshape(x, s) }"
+        )
+        assert_same(jax.jit(as_function(model))(X), [X.reshape(2, 2)])
+
+    @pytest.mark.parametrize(
+        ("start", "end", "step", "expected"),
+        [(1, INT64_MAX, 1, [2, 3, 4]), (-1, -INT64_MAX - 1, -1, [4, 3, 2, 1]), (2**32, 9, 1, [])],
+    )
+    def test_slice_bounds_keep_64_bits(self, start, end, step, expected):
+        inputs = [X, [start], [end], [0], [step]]
+        for constants in ((1, 2, 3, 4), ()):
+            model, feeds = one_node("Slice", inputs, 13, constants=constants)
+            assert_same(as_function(model)(*feeds), [np.float32(expected)])
+
+    def test_shape_arithmetic_is_done_again_for_each_size(self):
+        model = parse(
+            "g (float[N] x) => (y) { n = Shape(x) end = Sub(n, one) y = Slice(x, zero, end) }",
+            one=[1],
+            zero=[0],
+        )
+        function = jax.jit(as_function(model))
+        for x in (np.arange(length, dtype=np.float32) for length in (3, 6)):
+            assert_same(function(x), [x[:-1]])
+        assert_same(jax.grad(lambda x: function(x)[0].sum())(X), np.float32([1, 1, 1, 0]))
+
+    def test_empty_names_are_absent_values(self):
+        model = parse(
+            """g (float[4] x) => (y) {
+                a, "" = Dropout(x)
+                b, "" = Dropout(a)
+                y = Clip(b, "", most)
+            }""",
+            most=np.float32(3),
+        )
+        assert_same(jax.jit(as_function(model))(X), [np.float32([1, 2, 3, 3])])
+
+    @pytest.mark.parametrize("constants", [(), (0, 1)])
+    def test_integer_division_truncates(self, constants):
+        model, feeds = one_node("Div", [[-7, 7, -7], [2, -2, -2]], 14, constants=constants)
+        assert_same(as_function(model)(*feeds), [np.int64([-3, -3, 3])])
+
+
+def test_a_64_bit_value_that_does_not_fit_is_an_error():
+    model = parse("g (int64[1] x) => (y) { y = Add(x, big) }", big=[2**40])
+    with pytest.raises(ValueError, match="does not fit in int32"):
+        as_function(model)(np.int64([1]))
+    assert backend.prepare(model).run([np.int64([1])])["y"].tolist() == [2**40 + 1]
+    assert not jax.config.jax_enable_x64
+
+
+def test_a_size_from_data_runs_between_stretches_and_is_named_under_jit():
+    model = parse("g (float[4] x) => (y) { [find] i = NonZero(x) y = Mul(i, i) }")
+    for x in (X, X - 2):
+        assert_matches_onnxruntime(model, x)
+    with pytest.raises(NodeError, match="find: NonZero"):
+        jax.jit(as_function(model))(X)
+
+
+def model_with_every_kind_of_initializer():
+    return parse(
+        """g (float[1, 2, 2, 2] x) => (y) {
+            shared = Identity(mean)
+            a = BatchNormalization(x, gamma, beta, shared, var)
+            b = Resize(a, "", zoom)
+            c = Mul(b, scalar)
+            w = DequantizeLinear<axis = 0>(quantised, scale)
+            d = MatMul(c, w)
+            q, own_scale, zero = DynamicQuantizeLinear(d)
+            both = Mul(own_scale, weight_scale)
+            e = Cast<to = 1>(q)
+            y = Mul(e, both)
+        }""",
+        **dict.fromkeys(("gamma", "beta", "mean", "var", "scale", "weight_scale"), X[:2]),
+        zoom=np.float32([1, 1, 2, 1]),
+        scalar=np.float32(3),
+        quantised=np.int8([[1, 2], [3, 4]]),
+    )
+
+
+def test_initializers_are_sorted_by_their_use():
+    source = model_with_every_kind_of_initializer()
+    params, state = load_onnx(source).compile().init()
+    assert (set(params), set(state)) == ({"gamma", "beta"}, {"mean", "var"})
+    assert_same([*params.values(), *state.values()], [X[:2]] * 4)
+    x = np.arange(8, dtype=np.float32).reshape(1, 2, 2, 2)
+    assert_matches_onnxruntime(source, x, jit=True)
+
+
+def test_trainable_overrides_the_sorting():
+    source = model_with_every_kind_of_initializer()
+    chosen = {"beta", "scalar", "mean", "quantised"}
+    params, state = load_onnx(source, trainable=chosen.__contains__).compile().init()
+    assert (set(params), set(state)) == ({"beta", "scalar", "mean"}, {"gamma", "var"})
+
+
+def test_a_weight_that_only_a_subgraph_reads_gets_a_gradient():
+    source = parse(
+        """g (float[4] x, bool c) => (y) {
+            y = If(c) <then_branch = t () => (p) <float[1] inner = {2}> { p = Mul(x, inner) },
+                       else_branch = e () => (q) { q = Mul(x, outer) }>
+        }""",
+        outer=np.float32([3]),
+    )
+    model = load_onnx(source).compile()
+    params, state = model.init()
+    gradients = jax.grad(lambda params: model.apply(params, state, X, True)[0].sum())(params)
+    assert {name: g.tolist() for name, g in gradients.items()} == {"inner": [10], "outer": [0]}
+
+
+def test_names_and_dimensions_come_from_the_file():
+    source = parse(
+        """g (float[batch, 4] x, float[4] w, float[?] other) => (z, y, float[batch, 4] x) {
+            z = Relu(y)
+            y = Add(x, w)
+        }""",
+        w=X,
+    )
+    graph = load_onnx(source)
+    assert [node.shape for node in graph.inputs] == [("batch", 4), (None,)]
+    assert graph.nodes[-1].shape == ("batch", 4)
+    model = graph.compile()
+    assert (model.input_names, model.output_names) == (("x", "other"), ("z", "y", "x"))
+
+
+def test_functions_keep_their_defaults_opsets_and_optional_inputs():
+    model = parse(
+        """<ir_version: 10, opset_import: ["": 18, "f": 1]>
+        g (float[2, 2, 2] x) => (a, b, c) {
+            a = f.Outer(x)
+            b = f.Outer<slope = 0.5>(x, least)
+            c = f.Old(x)
+        }
+        <domain: "f", opset_import: ["": 18, "f": 1]>
+        Outer <slope: float = 0.25> (x, low) => (y) {
+            t = f.Inner<alpha: float = @slope>(x)
+            y = Clip(t, low)
+        }
+        <domain: "f", opset_import: ["": 18]>
+        Inner <alpha> (x) => (y) {
+            yes = Constant<value = bool {1}>()
+            y = If(yes) <then_branch = t () => (p) { p = LeakyRelu<alpha: float = @alpha>(x) },
+                         else_branch = e () => (q) { q = Neg(x) }>
+        }
+        <domain: "f", opset_import: ["": 11]>
+        Old <axis> (x) => (y) { y = Softmax<axis: int = @axis>(x) }""",
+        least=np.float32(-1),
+    )
+    x = np.arange(-4, 4, dtype=np.float32).reshape(2, 2, 2)
+    expected = [
+        np.maximum(x, x / 4),
+        np.maximum(x, x / 2).clip(-1),
+        np.exp(x) / np.exp(x).sum((1, 2), keepdims=True),
+    ]
+    assert_same(jax.jit(as_function(model))(x), expected)
+
+
+def test_a_deep_graph_in_reverse_order_loads():
+    model = parse("g (int64 x0) => (x3000) {}", one=1)
+    for i in reversed(range(3000)):
+        model.graph.node.append(helper.make_node("Identity", [f"x{i}"], [f"x{i + 1}"]))
+    assert as_function(model)(7) == [7]
+
+
+def test_the_backend_has_the_standard_interface():
+    node = helper.make_node("Clip", ["x", "", "most"], ["y"])
+    assert_same(backend.run_node(node, [X, np.float32(2)]), [X.clip(None, 2)])
+    model = parse("g (float[4] x) => (y) { y = RandomUniformLike(x) }")
+    prepared = backend.prepare(model)
+    assert (prepared.run({"x": X}).y != prepared.run(X).y).all()
+    assert backend.is_compatible(model)
+    assert not backend.is_compatible(parse("g (float x) => (y) { y = Fancy(x) }"))
+    assert backend.supports_device("CPU") and not backend.supports_device("TPU")
+    with pytest.raises(ValueError, match="no device 'CUDA:99'"):
+        backend.prepare(model, "CUDA:99")
+
+
+@pytest.mark.exhaustive
+def test_without_the_extra_the_error_says_what_to_install():
+    code = (
+        "import sys; sys.modules['onnx'] = None; import graph; print('imported'); graph.load_onnx"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout == "imported\n"
+    assert 'pip install "pallas-ops[onnx]"' in result.stderr

@@ -1,0 +1,60 @@
+"""ONNX's own suite. The quick run takes a sample of the node cases, and `--full` all of them."""
+
+import re
+import zlib
+
+import pytest
+
+from tests.support import onnx_suite
+
+_NUMPY_DRAWS = "expects the very numbers that NumPy's generator draws"
+KNOWN_FAILURES = {
+    "test_bernoulli(_double|_seed)?(_expanded)?": _NUMPY_DRAWS,
+    "test_training_dropout(_default)?(_mask)?": _NUMPY_DRAWS,
+    r"test_logsoftmax_small_log_probability_float\d\d_axis_-?\d_expanded(_ver18)?": (
+        "the expansion computes log(1 + tiny), which is 0 in its own dtype, and expects tiny"
+    ),
+    "test_attention_4d_causal_fp16(_expanded)?": (
+        "expects float16 rounding after every step; a few results are two steps from that"
+    ),
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "counts in the divisor what ceil_mode adds beyond the pads; onnxruntime and PyTorch don't"
+    ),
+}
+NODE_CASES = onnx_suite.node_cases()
+SAMPLE_ONE_IN = 14
+
+
+def why_it_fails(case):
+    reasons = (why for names, why in KNOWN_FAILURES.items() if re.fullmatch(names, case.name))
+    return next(reasons, None)
+
+
+def parameter(case):
+    marks = [pytest.mark.exhaustive] if zlib.crc32(case.name.encode()) % SAMPLE_ONE_IN else []
+    return pytest.param(case, id=case.name, marks=marks)
+
+
+def test_the_size_of_the_suite_and_of_what_fails():
+    assert len(NODE_CASES) == 2228
+    assert sum(map(bool, map(why_it_fails, NODE_CASES))) == 31
+
+
+@pytest.mark.parametrize("case", [parameter(x) for x in NODE_CASES if not why_it_fails(x)])
+def test_node_case(case):
+    onnx_suite.check_backend(case)
+    onnx_suite.check_recorded_types(case)
+    if onnx_suite.is_jittable(case):
+        onnx_suite.check_one_program(case)
+
+
+@pytest.mark.parametrize("case", [parameter(x) for x in NODE_CASES if why_it_fails(x)])
+def test_a_known_failure_still_fails_and_only_in_its_values(case):
+    with pytest.raises(AssertionError, match="Mismatched elements"):
+        onnx_suite.check_backend(case)
+    onnx_suite.check_recorded_types(case)
+
+
+@pytest.mark.parametrize("case", onnx_suite.simple_cases(), ids=lambda case: case.name)
+def test_simple_model(case):
+    onnx_suite.check_backend(case)
