@@ -35,6 +35,13 @@ class Products(NamedTuple):
     logits_dtype: Any
     precision: Any
     chunk_size: int | None
+    # Whether the weight lies in memory as [H, V]. XLA folds a transpose into a product, but copies
+    # one that enters a loop, so the loop then carries the weight and its gradient that way round.
+    transposed: bool
+
+    def orient(self, weight: Any) -> Any:
+        """From [V, H] to the weight's order in memory, or back."""
+        return weight.T if self.transposed and weight is not None else weight
 
     def contract(self, equation: str, left: Array, right: Array, dtype: Any) -> Array:
         left, right = left.astype(self.compute_dtype), right.astype(self.compute_dtype)
@@ -57,7 +64,9 @@ class Job(NamedTuple):
 
     def gradient_dtypes(self, head: Head) -> Head:
         """Sums stay wide until their cotangent is applied, so that they are rounded only once."""
-        wide = accumulation_dtype(jnp.promote_types(*self.products[:2]))
+        wide = accumulation_dtype(
+            jnp.promote_types(self.products.compute_dtype, self.products.logits_dtype)
+        )
         split = self.settings.vocab_axis_name is not None  # Then the devices' parts are summed.
         dtypes = wide if split else head.hidden.dtype, wide, wide
         return Head(*(x if wanted else None for x, wanted in zip(dtypes, self.wanted, strict=True)))
@@ -138,7 +147,8 @@ def _loop(
     chunk_size = min(chunk_size, rows)
     # Past the kept rows come indices that are out of range: they read fillers and write nothing.
     [order] = jnp.nonzero(kept, size=rows + -rows % chunk_size, fill_value=rows)
-    weight = head.weight.astype(job.products.compute_dtype)  # Once, not in every chunk.
+    orient = job.products.orient
+    weight = orient(head.weight).astype(job.products.compute_dtype)  # Once, not in every chunk.
     sweep_logits = functools.partial(loss_rows.sweep_matrix, job.settings)
 
     def step(i: Array, totals: tuple[Any, Head]) -> tuple[Any, Head]:
@@ -150,10 +160,12 @@ def _loop(
         def put(x: Array, part: Array) -> Array:
             return x.at[chosen].set(part, mode="drop", indices_are_sorted=True)
 
-        chunk = Head(take(head.hidden), weight, head.bias), take(labels, DROPPED), table
+        chunk = Head(take(head.hidden), orient(weight), head.bias), take(labels, DROPPED), table
         summary, gradients = _sweep_chunk(job, sweep_logits, *chunk, jax.tree.map(take, steer))
-        by_row = jax.tree.map(put, (totals[0], totals[1].hidden), (summary, gradients.hidden))
-        return by_row[0], Head(by_row[1], *jax.tree.map(jnp.add, totals[1][1:], gradients[1:]))
+        summaries, (d_hidden, *sums) = totals
+        sums = jax.tree.map(jnp.add, sums, [orient(gradients.weight), gradients.bias])
+        d_hidden = jax.tree.map(put, d_hidden, gradients.hidden)
+        return jax.tree.map(put, summaries, summary), Head(d_hidden, *sums)
 
     summary = None
     if not isinstance(steer, Pullback):
@@ -161,8 +173,11 @@ def _loop(
             (rows,), job.products.logits_dtype, table is not None
         )
         summary = jax.tree.map(jnp.zeros_like, like)
-    pairs = zip(head, job.gradient_dtypes(head), strict=True)
+    pairs = zip(head._replace(weight=weight), job.gradient_dtypes(head), strict=True)
     gradients = Head(*(None if dtype is None else jnp.zeros(x.shape, dtype) for x, dtype in pairs))
     start = vary_over(varying_axes((head, labels, table, steer)), (summary, gradients))
     chunks = (kept.sum(dtype=jnp.int32) + chunk_size - 1) // chunk_size
-    return lax.fori_loop(jnp.int32(0), chunks, step, start)
+    if job.settings.implementation == "interpret" and jax.sharding.get_abstract_mesh().manual_axes:
+        chunks = jnp.int32(len(order) // chunk_size)  # Its devices must all launch together.
+    summary, gradients = lax.fori_loop(jnp.int32(0), chunks, step, start)
+    return summary, gradients._replace(weight=orient(gradients.weight))

@@ -169,8 +169,11 @@ def _cross_entropy_and_grad(
 def _on_each_shard(
     local: Callable[..., Any], settings: Settings, logits: Array, targets: Targets, *scalars: Array
 ) -> Any:
-    """Splits a call over explicit axes. It returns a result by row, and one like the logits."""
-    if (placement := Placement.find(logits, logits, -1)) is None:
+    """Maps over a vocabulary that explicit axes split. Rows alone are left to `by_rows`.
+
+    `local` returns a result by row, and one that is like the logits.
+    """
+    if (placement := Placement.find(logits, logits, -1)) is None or placement.vocab is None:
         return local(settings, logits, targets, *scalars)
     like_logits = PartitionSpec(*placement.rows, placement.vocab)
     return on_each_device(

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from . import chunked_head, loss_options, loss_rows
 from .chunked_head import Head, Job, Products
 from .dispatch import differentiable_as
+from .kernels.mosaic import is_transposed
 from .loss_options import LossOptions, Reduction, Settings, Targets, own_columns
 from .loss_rows import CrossEntropyStats, Placement
 from .partition import by_rows, mesh_axes, on_each_device, vary_alike, varying_axes
@@ -100,7 +101,17 @@ def linear_cross_entropy(
     logits_dtype = _read_dtype("logits_dtype", logits_dtype, compute_dtype)
     if chunk_size is not None and not (isinstance(chunk_size, numbers.Integral) and chunk_size > 0):
         raise ValueError(f"{_OP}: chunk_size is {chunk_size!r}, but must be a positive int.")
-    products = Products(compute_dtype, logits_dtype, precision, chunk_size and int(chunk_size))
+    try:
+        jax.eval_shape(lambda: jnp.dot(jnp.ones(1), jnp.ones(1), precision=precision))
+    except ValueError as error:
+        raise ValueError(f"{_OP}: precision is {precision!r}. {error}") from None
+    products = Products(
+        compute_dtype,
+        logits_dtype,
+        precision,
+        chunk_size and int(chunk_size),
+        is_transposed(weight),
+    )
     dtype = accumulation_dtype(logits_dtype)
     source, vocab = ("hidden", head.hidden.shape), len(head.weight)
     targets = loss_options.read_targets(

@@ -13,14 +13,14 @@ from . import dispatch
 from .kernels import cross_entropy as kernels
 from .loss_options import Reduction, Settings, Targets
 from .partition import mesh_axes, vary_over, varying_axes
-from .softmax_rows import DROPPED, NO_COLUMN, AcrossDevices, Pullback, Seed, Summary
+from .softmax_rows import DROPPED, AcrossDevices, Pullback, Seed, Summary
 from .xla import cross_entropy as xla
 
 
 class CrossEntropyStats(NamedTuple):
     """Figures for logging, one a row, of the scaled and capped logits. They carry no gradient.
 
-    A dropped row has 0, 0 and -1.
+    A dropped row has 0, 0 and -1. A row with a NaN has NaN, NaN and -1.
     """
 
     lse: Array
@@ -60,8 +60,7 @@ def merge_shards(settings: Settings, part: Summary, vocab: int) -> Summary:
     if (axis_name := settings.vocab_axis_name) is None:
         return part
     if part.argmax is not None:
-        shifted = part.argmax + lax.axis_index(axis_name) * vocab
-        part = part._replace(argmax=jnp.where(part.argmax == NO_COLUMN, NO_COLUMN, shifted))
+        part = part._replace(argmax=part.argmax + lax.axis_index(axis_name) * vocab)
     return settings.formula.merge(AcrossDevices(axis_name), part)
 
 
@@ -81,7 +80,7 @@ def row_stats(settings: Settings, summary: Summary, labels: Array) -> CrossEntro
     return CrossEntropyStats(
         lse=jnp.where(kept, formula.logsumexp(summary), 0),
         entropy=jnp.where(kept, formula.entropy(summary), 0),
-        argmax=jnp.where(kept & (summary.argmax != NO_COLUMN), summary.argmax, -1),
+        argmax=jnp.where(kept & ~jnp.isnan(summary.total), summary.argmax, -1),
     )
 
 

@@ -82,3 +82,12 @@ def implementation(request):
         elif request.param == "mosaic_gpu" and jax.default_backend() != "gpu":
             stack.enter_context(support.executing_ptx())
         yield request.param
+
+
+@pytest.fixture
+def x64():
+    """Sets the global flag, because the interpreter's threads don't see `jax.enable_x64`."""
+    before = jax.config.x64_enabled
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", before)

@@ -40,8 +40,9 @@ MAX_WARPGROUPS = 4  # Leaves a thread 128 registers, so that no option spills.
 MAX_INTERPRETED_WARPGROUPS = 1
 FEW_ROWS = 264  # Two for each multiprocessor of an H100. Below this, latency counts, not work.
 MAX_SHORT_ROW_BYTES = 128  # A thread holds its whole row in registers.
-# The shared memory that a block can have, less 3 KB for the reductions; 96 KB on other GPUs.
+# The shared memory that a block can have, less 3 KB for the reductions.
 MAX_HELD_BYTES = {80: 160 << 10, 90: 224 << 10, 100: 224 << 10, 103: 224 << 10}
+DEFAULT_HELD_BYTES = 96 << 10
 
 
 class _Refs(NamedTuple):
@@ -96,12 +97,16 @@ class _Plan:
     held: bool  # Whether the interior waits in shared memory between the two passes.
 
     @classmethod
-    def choose(cls, rows: int, vocab: int, dtype: Any, two_passes: bool, interpret: bool) -> "_Plan":
+    def choose(
+        cls, rows: int, vocab: int, dtype: Any, two_passes: bool, interpret: bool
+    ) -> "_Plan":
         run = mosaic.run_length(dtype)
         share = RUNS_PER_TILE * run if rows < FEW_ROWS else ELEMENTS_PER_THREAD
         most = MAX_INTERPRETED_WARPGROUPS if interpret else MAX_WARPGROUPS
         warpgroups = min(max(vocab // (LANES * share), 1), most)
-        fits = vocab * dtype.itemsize <= MAX_HELD_BYTES.get(mosaic.architecture(), 96 << 10)
+        fits = vocab * dtype.itemsize <= MAX_HELD_BYTES.get(
+            mosaic.architecture(), DEFAULT_HELD_BYTES
+        )
         return cls(vocab, run, warpgroups, held=two_passes and fits)
 
     @property

@@ -59,6 +59,13 @@ def architecture() -> int:
     return 10 * int(major) + int(minor) if dot else 0
 
 
+def is_transposed(matrix: Any) -> bool:
+    """Whether a traced value is another one's transpose. A hint: False if that can't be told."""
+    while hasattr(matrix, "primal"):
+        matrix = matrix.primal
+    return getattr(getattr(matrix, "parent", None), "primitive", None) is lax.transpose_p
+
+
 def run_length(dtype: DTypeLike) -> int:
     """How many elements one thread moves in its widest access."""
     return ACCESS_BYTES // jnp.dtype(dtype).itemsize

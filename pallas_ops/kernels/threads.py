@@ -30,7 +30,14 @@ _PLAIN = {"max": jnp.maximum, "min": jnp.minimum, "sum": jnp.add}
 def _instruction(op: str, dtype: DTypeLike) -> Callable[[Any, Any], Any]:
     if jnp.issubdtype(dtype, jnp.integer):
         return {"max": arith.maxsi, "min": arith.minsi, "sum": arith.addi}[op]
-    return {"max": arith.maximumf, "min": arith.minimumf, "sum": arith.addf}[op]
+    # These pass over NaN. Those in `arith` are expanded to four instructions each.
+    return {"max": llvm.intr_maxnum, "min": llvm.intr_minnum, "sum": arith.addf}[op]
+
+
+def _exchange(value: Any, distance: int) -> Any:
+    """The value of the lane whose index differs in the bit `distance`."""
+    bits = arith.bitcast(ir.IntegerType.get_signless(mgpu.utils.bitwidth(value.type)), value)
+    return arith.bitcast(value.type, mgpu.utils.shfl_bfly(bits, distance))
 
 
 def _elements(register: Any) -> list[Any]:
@@ -299,7 +306,7 @@ class Block:
         def emit(memory: Any, values: Any) -> list[Any]:
             [value], index = _own(values), ir.IndexType.get()
             for distance in 16, 8, 4, 2, 1:
-                value = combine(value, mgpu.utils.shfl_bfly(value, distance))
+                value = combine(value, _exchange(value, distance))
             warp = arith.index_cast(index, mgpu.warp_idx(sync=False))
             # Every lane now holds the warp's value, so it doesn't matter which store lands.
             memref.store(value, memory, [arith.addi(warp, mgpu.c(first, index))])

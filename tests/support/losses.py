@@ -33,7 +33,7 @@ def expected_rows(
     weights = np.ones(logits.shape[-1]) if class_weights is None else np.float64(class_weights)
     token_weights = np.broadcast_to(np.asarray(token_weights, np.float64), labels.shape)
     starts, ends = (np.broadcast_to(x, labels.shape[:-1]) for x in (loss_start, loss_end))
-    losses, lses, entropies = np.zeros((3, *labels.shape))
+    losses, lses, entropies = (np.zeros(labels.shape) for _ in range(3))
     gradient, argmax, denominator = np.zeros_like(logits), np.full(labels.shape, -1), 0.0
     for row in np.ndindex(labels.shape):
         label, u = int(labels[row]), token_weights[row]
@@ -90,3 +90,22 @@ def assert_close(got, want, floor=1e-6):
     atol = max(atol, float(info.smallest_subnormal))
     assert got.shape == np.shape(want)
     np.testing.assert_allclose(np.asarray(got, np.float64), want, rtol, atol, equal_nan=False)
+
+
+def random_head(rows, vocab, features=8):
+    """`(hidden, weight, bias)` in float32, and labels."""
+    rng = np.random.default_rng(2)
+    shapes = (*rows, features), (vocab, features), (vocab,)
+    head = tuple(rng.normal(size=shape).astype(np.float32) for shape in shapes)
+    return head, random_batch((*rows, vocab), np.float32)[1]
+
+
+def expected_head(head, labels, reduction="mean", cotangent=1.0, **options):
+    """The loss of a language-model head, and the gradients of its three operands."""
+    hidden, weight, bias = (np.asarray(x, np.float64) for x in head)
+    rows = expected_rows(hidden @ weight.T + bias, labels, **options)
+    factor = 1 if reduction != "mean" else rows.denominator and 1 / rows.denominator
+    d_logits = rows.gradient * factor * np.asarray(cotangent)[..., None]
+    flat = d_logits.reshape(-1, len(weight))
+    gradients = d_logits @ weight, flat.T @ hidden.reshape(-1, weight.shape[1]), flat.sum(axis=0)
+    return rows.losses if reduction == "none" else rows.losses.sum() * factor, gradients

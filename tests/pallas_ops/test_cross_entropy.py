@@ -1,0 +1,248 @@
+"""`cross_entropy` and `cross_entropy_and_grad` on every implementation, against NumPy in float64."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.test_util import check_grads
+
+from pallas_ops import cross_entropy, cross_entropy_and_grad
+from tests.support.losses import assert_close, every_option, expected_rows, random_batch
+
+BF16, F16, F32, F64 = jnp.bfloat16, np.float16, np.float32, np.float64
+INF, NAN, LN2 = np.inf, np.nan, np.log(2)
+exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
+# A thread takes a short row and a block a long one, so what holds for a row is tested on both.
+short_and_long = pytest.mark.parametrize("vocab", [3, 301])
+
+
+def both_ways(logits, labels, cotangent=None, **options):
+    """Row losses and gradient from the backward pass, and from the single pass, all traced."""
+
+    @jax.jit
+    def run(logits, labels):
+        rows = functools.partial(cross_entropy, labels=labels, reduction="none", **options)
+        losses, pull_back = jax.vjp(rows, logits)
+        [gradient] = pull_back(jnp.ones_like(losses) if cotangent is None else cotangent)
+        return (losses, gradient), cross_entropy_and_grad(logits, labels, **options)
+
+    return jax.device_get(run(logits, labels))
+
+
+def check(logits, labels, **options):
+    want = expected_rows(logits, labels, **options)
+    for losses, gradient in both_ways(logits, labels, **options):
+        assert losses.dtype == jnp.promote_types(logits.dtype, F32)
+        assert gradient.dtype == logits.dtype
+        assert_close(losses, want.losses)
+        assert_close(gradient, want.gradient, floor=5e-7)
+        assert not gradient[want.argmax < 0].any()
+
+
+def padded(rows, vocab, dtype=F32):
+    """`rows`, followed by absent classes."""
+    rows = np.array(rows, dtype)
+    return np.pad(rows, [(0, 0), (0, vocab - rows.shape[1])], constant_values=-INF)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((3, 1), F32),
+        ((133, 10), BF16),  # Short rows: a whole block, and part of one.
+        ((9, 65), F16),  # The shortest long row, at every alignment.
+        ((9, 9001), BF16),  # Whole tiles, a partial one, and both edges.
+        ((3, 2048), F32),  # One tile and nothing else.
+        exhaustive((256, 32), F32),
+        exhaustive((5, 64), BF16),
+        exhaustive((5, 33), F32),
+        exhaustive((5, 1026), BF16),
+        exhaustive((3, 50257), F32),
+        exhaustive((3, 262147), BF16),  # Too long to hold between the passes.
+    ],
+)
+def test_any_vocabulary(implementation, shape, dtype):
+    check(*random_batch(shape, dtype))
+
+
+@pytest.mark.parametrize(("vocab", "dtype"), [(7, BF16), (2311, F32), exhaustive(4100, BF16)])
+def test_every_option_at_once(implementation, vocab, dtype):
+    logits, labels = random_batch((2, 4, vocab), dtype)
+    absent = np.arange(vocab) % 5 == 1
+    logits[..., absent] = -INF
+    labels[absent[labels % vocab] & (labels > 0)] -= 1
+    check(logits, labels, **every_option(labels.shape, vocab))
+
+
+@pytest.mark.parametrize("implementation", ["xla", exhaustive("mosaic_gpu")], indirect=True)
+@pytest.mark.parametrize("seed", range(8))
+def test_random_shapes_and_options(implementation, seed):
+    rng = np.random.default_rng(seed)
+    vocab, dtype = int(2 ** rng.uniform(0, 14)), [BF16, F16, F32][seed % 3]
+    logits, labels = random_batch((rng.integers(1, 4), rng.integers(2, 9), vocab), dtype, seed)
+    options = every_option(labels.shape, vocab, seed)
+    check(logits, labels, **{name: x for name, x in options.items() if rng.random() < 0.4})
+
+
+@short_and_long
+def test_float64(x64, implementation, vocab):
+    logits, labels = random_batch((2, 3, vocab), F64)
+    check(logits, labels.astype(np.int64), **every_option(labels.shape, vocab))
+
+
+@pytest.mark.parametrize("implementation", ["xla", "mosaic_gpu"], indirect=True)
+@short_and_long
+def test_x64_leaves_narrow_types_narrow(x64, implementation, vocab):
+    logits, labels = random_batch((2, 3, vocab), BF16)
+    check(logits, labels.astype(np.int64), **every_option(labels.shape, vocab))
+
+
+@short_and_long
+def test_each_row_has_its_own_cotangent(implementation, vocab):
+    logits, cotangent = padded(np.zeros((2, 3)), vocab), F32([0, 2])
+    (_, gradient), _ = both_ways(logits, np.array([-100, 1]), cotangent)
+    assert_close(gradient[:, :3], [[0, 0, 0], [2 / 3, -4 / 3, 2 / 3]])
+
+
+@short_and_long
+def test_a_confident_label_keeps_its_gradient_in_bfloat16(implementation, vocab):
+    for _, gradient in both_ways(padded([[0, 10]], vocab, BF16), np.array([1])):
+        np.testing.assert_allclose(F32(gradient[0, :2]), [4.54e-5, -4.54e-5], rtol=0.01)
+
+
+@short_and_long
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_huge_and_absent_logits_lose_nothing(implementation, vocab, smoothing):
+    huge = float(np.finfo(F32).max)
+    logits = padded([[x, -INF, x] for x in (0, 1e8, -1e8, huge, -huge)], vocab)
+    for losses, gradient in both_ways(logits, np.zeros(5, int), label_smoothing=smoothing):
+        assert_close(losses, [LN2] * 5)
+        assert_close(gradient[:, :3], [np.array([-0.5, 0, 0.5]) * (1 - smoothing)] * 5)
+        assert not gradient[:, 3:].any()
+
+
+@short_and_long
+def test_the_logits_survive_the_write_in_place(implementation, vocab):
+    def total(logits):
+        return cross_entropy(logits, np.array([0])) + jnp.square(logits[:, :2]).sum()
+
+    logits = jnp.asarray(padded([[1, 1]], vocab))
+    assert_close(jax.jit(jax.grad(total))(logits)[0, :2], [1.5, 2.5])
+    cross_entropy_and_grad(logits, [0])
+    np.testing.assert_array_equal(logits, padded([[1, 1]], vocab))
+
+
+def test_smoothing_leaves_out_ignored_rows(implementation):
+    loss = cross_entropy([[0.0, 2], [5, -5]], [0, -100], label_smoothing=0.1)
+    assert float(loss) == pytest.approx(2.0269, abs=1e-4)
+
+
+@short_and_long
+def test_dropped_rows_may_hold_anything(implementation, vocab):
+    logits = np.full((4, vocab), NAN, F32)
+    logits[1], labels = INF, np.array([-100, 1, 2, 2**31 - 1])
+    options = {"token_weights": F32([1, 0, 1, 1]), "loss_end": 2, "softcap": 5.0, "z_loss": 0.1}
+    mean = functools.partial(cross_entropy, **options)
+    loss, gradient = jax.jit(jax.value_and_grad(mean))(logits, labels)
+    assert loss == 0 and not np.asarray(gradient).any()
+
+
+@short_and_long
+def test_a_bad_row_is_nan_and_spoils_no_other(implementation, vocab):
+    logits, _ = random_batch((5, vocab), F32)
+    logits[3, 1] = NAN
+    labels = np.array([vocab, -1, -(2**31), 0, 1], np.int32)
+    want = expected_rows(logits[4:], labels[4:])
+    for losses, gradient in both_ways(logits, labels):
+        assert np.isnan(losses[:4]).all() and np.isnan(gradient[:4]).all()
+        assert_close(losses[4:], want.losses)
+        assert_close(gradient[4:], want.gradient)
+
+
+@pytest.mark.parametrize("vocab", [5, 2311])
+def test_stats(implementation, vocab):
+    logits, labels = random_batch((2, 4, vocab), F32)
+    logits[1, 1, [vocab // 2, vocab - 1]] = 50  # The first of a tie wins.
+    logits[1, 3, [0, vocab - 2]] = 500, 600  # The cap rounds these to a tie.
+    options = every_option(labels.shape, vocab)
+
+    def total(logits):
+        loss, stats = cross_entropy(logits, labels, return_stats=True, **options)
+        return loss + stats.lse.sum() + stats.entropy.sum(), (loss, stats)
+
+    gradient, (loss, stats) = jax.jit(jax.grad(total, has_aux=True))(logits)
+    want = expected_rows(logits, labels, **options)
+    assert_close(loss, want.losses.sum() / want.denominator)
+    assert_close(gradient, want.gradient / want.denominator)
+    assert_close(stats.lse, want.lse)
+    assert_close(stats.entropy, want.entropy)
+    np.testing.assert_array_equal(stats.argmax, want.argmax)
+
+
+def test_traced_scale_applies_to_the_gradient_alone(implementation):
+    logits, labels = random_batch((3, 301), F32)
+    losses, gradient = jax.jit(cross_entropy_and_grad)(logits, labels, scale=-0.25)
+    want = expected_rows(logits, labels)
+    assert_close(losses, want.losses)
+    assert_close(gradient, -0.25 * want.gradient)
+
+
+@pytest.mark.parametrize("shape", [(5,), (0, 5), (2, 0, 5)])
+def test_one_row_or_none(implementation, shape):
+    logits, labels = random_batch(shape, F32)
+    check(logits, labels)
+    assert_close(cross_entropy(logits, labels), expected_rows(logits, labels).losses.sum())
+
+
+def test_nested_vmap_over_any_operand(implementation):
+    logits, labels = random_batch((2, 3, 4, 140), F32)
+    weights = np.random.default_rng(0).uniform(0.5, 2, (3, 140)).astype(F32)
+
+    def total(logits, labels, weights):
+        options = {"class_weights": weights, "label_smoothing": 0.2}
+        return cross_entropy(logits, labels, reduction="sum", **options)
+
+    inner = jax.vmap(jax.value_and_grad(total), in_axes=(None, 0, 0))
+    outer = jax.vmap(inner, in_axes=(2, 0, None))
+    losses, gradients = jax.jit(outer)(np.moveaxis(logits[:, 0], 0, 2), labels, weights)
+    for i, j in np.ndindex(2, 3):
+        options = {"class_weights": weights[j], "label_smoothing": 0.2}
+        want = expected_rows(logits[i, 0], labels[i, j], **options)
+        assert_close(losses[i, j], want.losses.sum())
+        assert_close(gradients[i, j], want.gradient)
+
+
+def test_scan_and_checkpoint(implementation):
+    logits, labels = random_batch((2, 3, 140), F32)
+    loss = functools.partial(cross_entropy, reduction="sum")
+    if implementation != "interpret":  # The interpreter has effects, which `checkpoint` refuses.
+        loss = jax.checkpoint(loss)
+
+    def total(logits):
+        return jax.lax.scan(lambda sum, xs: (sum + loss(*xs), None), 0.0, (logits, labels))[0]
+
+    assert_close(jax.jit(jax.grad(total))(logits), expected_rows(logits, labels).gradient)
+
+
+@pytest.mark.parametrize("implementation", ["reference", "xla", "interpret"], indirect=True)
+def test_second_derivatives(x64, implementation):
+    logits, labels = random_batch((2, 3, 5), F64)
+    modes = ["fwd", "rev"] if implementation == "reference" else ["rev"]
+    loss = jax.jit(functools.partial(cross_entropy, labels=labels, **every_option((2, 3), 5)))
+    check_grads(loss, (logits,), order=2, modes=modes)
+    hessian = jax.jit(jax.hessian(cross_entropy))(logits[0, 0], 1)
+    p = np.exp(logits[0, 0] - np.logaddexp.reduce(logits[0, 0]))
+    assert_close(hessian, np.diag(p) - np.outer(p, p))
+
+
+def test_weights_get_no_gradient(implementation):
+    logits, labels = random_batch((3, 5), F32)
+
+    def loss(token_weights, class_weights):
+        weights = {"token_weights": token_weights, "class_weights": class_weights}
+        return cross_entropy(logits, labels, label_smoothing=0.1, **weights)
+
+    gradients = jax.jit(jax.grad(loss, (0, 1)))(np.ones(3, F32), np.ones(5, F32))
+    assert not np.concatenate(gradients).any()

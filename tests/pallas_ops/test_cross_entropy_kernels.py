@@ -1,0 +1,159 @@
+"""What the compiled cross-entropy kernels cost, and what they do at sizes that can't be run whole."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_ops import cross_entropy, cross_entropy_and_grad
+from pallas_ops.kernels import cross_entropy as kernels
+from tests import support
+from tests.support.losses import assert_close, every_option, expected_rows, random_batch
+
+BF16 = jnp.bfloat16
+
+
+def compiled(function, rows, vocab):
+    logits, labels = jax.ShapeDtypeStruct((rows, vocab), BF16), np.zeros(rows, np.int32)
+    return support.compile_for_gpu(function, logits, labels, donate_argnums=0)
+
+
+def execute_last_rows(kernel, shape, labels):
+    """Runs the single pass on the last rows of a huge, untouched array, and checks them."""
+    (rows, vocab), count = shape, len(labels)
+    sample, _ = random_batch((count, vocab), BF16)
+    logits, all_labels = np.zeros(shape, BF16), np.zeros(rows, np.int32)
+    logits[-count:], all_labels[-count:] = sample, np.where(labels < 0, kernels.DROPPED, labels)
+    scale, peak, total, target = np.ones((4, rows), np.float32)
+    blocks = range(-count * kernel.blocks // rows, 0)
+    counts = support.execute(
+        kernel, logits, all_labels, scale, peak, total, target, logits, blocks=list(blocks)
+    )
+    want = expected_rows(sample, labels)
+    assert_close((np.log(total) + peak - target)[-count:], want.losses, floor=1e-5)
+    assert_close(logits[-count:], want.gradient)
+    assert not logits[-count - 1].any()
+    return counts
+
+
+def moved(counts, **which):
+    return counts.bytes("load", **which) + counts.bytes("store", **which)
+
+
+@pytest.mark.parametrize(
+    ("rows", "vocab", "bytes_an_element"),
+    [
+        (4096, 32000, 4),
+        (4096, 50257, 4),
+        (4096, 65536, 4),
+        (4096, 151936, 6),
+        (128, 151936, 6),
+        (8192, 128256, 6),
+        (2048, 262144, 6),
+    ],
+)
+def test_costs_of_the_single_pass(rows, vocab, bytes_an_element):
+    program = compiled(cross_entropy_and_grad, rows, vocab)
+    [kernel], elements = program.kernels, 2 * vocab
+    counts = execute_last_rows(kernel, (rows, vocab), np.array([7, vocab - 1]))
+    assert program.memory.temp_size_in_bytes < 0.01 * 2 * rows * vocab
+    assert moved(counts) / elements == pytest.approx(bytes_an_element, abs=0.005)
+    assert moved(counts, width=16) > 0.999 * moved(counts)
+    assert counts.instructions / elements <= 16
+    assert counts.bytes_in_flight * kernel.threads * kernel.resident_blocks >= 16 << 10
+    assert kernel.spill_bytes == 0
+
+
+@pytest.mark.parametrize("vocab", [50257, 151936])
+def test_costs_of_the_forward_and_backward_passes(vocab):
+    program = compiled(jax.value_and_grad(cross_entropy), 4096, vocab)
+    assert program.memory.temp_size_in_bytes < 0.01 * 2 * 4096 * vocab
+    assert program.memory.alias_size_in_bytes == 2 * 4096 * vocab
+    logits, labels = np.zeros((4096, vocab), BF16), np.ones(4096, np.int32)
+    numbers, (forward, backward) = np.ones((4, 4096), np.float32), program.kernels
+    runs = [
+        (forward, support.execute(forward, logits, labels, *numbers[:3], blocks=[1]), 2),
+        (backward, support.execute(backward, logits, labels, *numbers, logits, blocks=[1]), 4),
+    ]
+    for kernel, counts, bytes_an_element in runs:
+        assert moved(counts) / vocab == pytest.approx(bytes_an_element, abs=0.005)
+        assert moved(counts, width=16) > 0.999 * moved(counts)
+        assert counts.bytes_in_flight * kernel.threads * kernel.resident_blocks >= 16 << 10
+        assert kernel.spill_bytes == 0
+
+
+def test_short_rows_share_a_block():
+    [kernel] = compiled(cross_entropy_and_grad, 65536, 10).kernels
+    counts = execute_last_rows(kernel, (65536, 10), np.arange(128) % 10)
+    assert kernel.blocks == 65536 // 128 and kernel.spill_bytes == 0
+    assert moved(counts, buffer=0) == 4 * 128 * 10
+    assert counts.bytes_in_flight * kernel.threads * kernel.resident_blocks >= 16 << 10
+
+
+@pytest.mark.parametrize("shape", [(70000, 32768), (65535, 50257), (2**25 + 128, 64)])
+def test_past_two_to_the_31_elements(shape):
+    [kernel] = compiled(cross_entropy_and_grad, *shape).kernels
+    execute_last_rows(kernel, shape, np.arange(shape[0] // kernel.blocks) % 64)
+
+
+@pytest.mark.parametrize("vocab", [10, 5001])
+def test_a_dropped_row_is_not_read(vocab):
+    logits, _ = random_batch((3, vocab), BF16)
+    with support.executing_ptx() as runs:
+        loss = functools.partial(cross_entropy, implementation="mosaic_gpu")
+        gradient = jax.grad(loss)(logits, np.full(3, -100))
+        assert not np.asarray(gradient).any()
+    assert [run.counts.bytes("load", buffer=0) for run in runs] == [0, 0]
+
+
+def test_nested_vmap_is_one_launch():
+    logits, labels = random_batch((2, 70000, 8), np.float32)
+    with support.executing_ptx() as runs:
+        row = functools.partial(cross_entropy, implementation="mosaic_gpu")
+        losses = jax.block_until_ready(jax.jit(jax.vmap(jax.vmap(row)))(logits, labels))
+    assert len(runs) == 1
+    assert_close(losses[-1, -200:], expected_rows(logits[-1, -200:], labels[-1, -200:]).losses)
+
+
+def test_warpgroups_do_not_race_in_the_interpreter(monkeypatch):
+    monkeypatch.setattr(kernels, "MAX_INTERPRETED_WARPGROUPS", 2)
+    logits, labels = random_batch((1, 4231), np.float32)
+    with support.interpreting():
+        losses, gradient = cross_entropy_and_grad(logits, labels, implementation="interpret")
+    want = expected_rows(logits, labels)
+    assert_close(losses, want.losses)
+    assert_close(gradient, want.gradient)
+
+
+@pytest.mark.every_architecture
+@pytest.mark.parametrize("vocab", [31, 50257])
+def test_every_option_executes_without_spills(vocab):
+    logits, labels = random_batch((2, 3, vocab), BF16)
+    options = every_option(labels.shape, vocab)
+
+    @jax.jit
+    def run(logits):
+        chosen = options | {"implementation": "mosaic_gpu"}
+        total = functools.partial(cross_entropy, reduction="sum", return_stats=True, **chosen)
+        gradient, stats = jax.grad(total, has_aux=True)(logits, labels)
+        return gradient, stats, *cross_entropy_and_grad(logits, labels, **chosen)
+
+    with support.executing_ptx() as runs:
+        gradient, stats, losses, same_gradient = jax.block_until_ready(run(logits))
+    want = expected_rows(logits, labels, **options)
+    assert_close(losses, want.losses)
+    assert_close(gradient, want.gradient, floor=1e-9)
+    assert_close(same_gradient, want.gradient, floor=1e-9)
+    assert_close(stats.entropy, want.entropy)
+    np.testing.assert_array_equal(stats.argmax, want.argmax)
+    assert [run.kernel.spill_bytes for run in runs] == [0, 0, 0]
+
+
+@pytest.mark.every_architecture
+def test_the_longest_held_row_fits_in_shared_memory():
+    architecture = int(support.gpu_compiler.architecture.removeprefix("sm_"))
+    held_bytes = kernels.MAX_HELD_BYTES.get(architecture, kernels.DEFAULT_HELD_BYTES)
+    [kernel] = compiled(cross_entropy_and_grad, 512, held_bytes // 2).kernels
+    assert kernel.shared_bytes > held_bytes and kernel.resident_blocks == 1

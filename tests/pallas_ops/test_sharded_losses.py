@@ -1,0 +1,221 @@
+"""The losses on four devices: the single-device values, and no all-gather of anything large."""
+
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from pallas_ops import cross_entropy, cross_entropy_and_grad, linear_cross_entropy
+from tests import support
+from tests.support.losses import (
+    assert_close,
+    every_option,
+    expected_head,
+    expected_rows,
+    random_head,
+)
+
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
+close = functools.partial(assert_close, floor=5e-6)
+
+HEAD, LABELS = random_head((4, 6), vocab=160)
+LABELS[1] = -100  # So a shard of rows has none that is kept. The labels fall in every shard.
+LOGITS = HEAD[0] @ HEAD[1].T + HEAD[2]
+OPTIONS = every_option(LABELS.shape, 160)
+BOTH = ("data", "model")
+# The mesh axes of the rows and of the vocabulary, on a 2 × 2 mesh.
+SPLITS = [(BOTH, None), ("data", "model"), exhaustive(None, BOTH), exhaustive("data", None)]
+
+
+def cpu_mesh(*axis_types):
+    return Mesh(np.reshape(jax.devices("cpu"), (2, 2)), BOTH, axis_types=axis_types)
+
+
+def place(mesh, arrays, specs):
+    return jax.device_put(arrays, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
+
+
+def head_loss(head, labels, **options):
+    return linear_cross_entropy(head[0], head[1], labels, bias=head[2], chunk_size=4, **options)
+
+
+def check_typed_or_automatic(mesh, rows, vocab, implementation):
+    options = OPTIONS | {"implementation": implementation}
+
+    @jax.jit
+    def run(logits, head, labels):
+        with_stats = functools.partial(cross_entropy, return_stats=True, **options)
+        return (
+            jax.value_and_grad(with_stats, has_aux=True)(logits, labels),
+            cross_entropy_and_grad(logits, labels, **options),
+            jax.value_and_grad(head_loss)(head, labels, **options),
+            jax.grad(lambda head: head_loss(head, labels, reduction="none", **options).sum())(head),
+        )
+
+    specs = P(rows, None, vocab), (P(rows), P(vocab), P(vocab)), P(rows)
+    with jax.set_mesh(mesh):
+        results = run(*place(mesh, (LOGITS, HEAD, LABELS), specs))
+    ((loss, stats), gradient), single_pass, mean_of_head, rows_of_head = results
+    want = expected_rows(LOGITS, LABELS, **OPTIONS)
+    close(loss, want.losses.sum() / want.denominator)
+    close(gradient, want.gradient / want.denominator)
+    close(stats.entropy, want.entropy)
+    np.testing.assert_array_equal(stats.argmax, want.argmax)
+    jax.tree.map(close, single_pass, (want.losses, want.gradient))
+    jax.tree.map(close, mean_of_head, expected_head(HEAD, LABELS, **OPTIONS))
+    jax.tree.map(close, rows_of_head, expected_head(HEAD, LABELS, "sum", **OPTIONS)[1])
+
+
+@pytest.mark.parametrize(("rows", "vocab"), SPLITS)
+@pytest.mark.parametrize("axis_type", [EXPLICIT, AUTO])
+@pytest.mark.parametrize("name", ["xla", exhaustive("reference")])
+def test_explicit_and_automatic_axes(name, axis_type, rows, vocab):
+    check_typed_or_automatic(cpu_mesh(axis_type, axis_type), rows, vocab, name)
+
+
+@pytest.mark.parametrize("axis_types", [(EXPLICIT, AUTO), exhaustive((AUTO, EXPLICIT))])
+def test_a_mesh_with_both_kinds_of_axis(axis_types):
+    check_typed_or_automatic(cpu_mesh(*axis_types), "data", "model", "xla")
+
+
+@pytest.mark.exhaustive
+def test_executed_kernels_under_explicit_axes():
+    with support.executing_ptx():
+        check_typed_or_automatic(cpu_mesh(EXPLICIT, EXPLICIT), "data", "model", "mosaic_gpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "vocab", "check_vma"),
+    [
+        ("xla", BOTH, None, True),
+        ("xla", "data", "model", True),
+        ("xla", "data", "model", False),
+        ("interpret", "data", "model", True),
+        exhaustive("xla", None, BOTH, True),
+        exhaustive("reference", "data", "model", True),
+    ],
+)
+def test_inside_shard_map(name, rows, vocab, check_vma):
+    mesh, weights = cpu_mesh(AUTO, AUTO), OPTIONS["class_weights"]
+    options = {"class_weights": weights, "label_smoothing": 0.1, "z_loss": 0.01}
+
+    def sharded(loss, spec, weights_spec):
+        def local(x, labels, weights):
+            chosen = options | {"class_weights": weights, "vocab_axis_name": vocab}
+            total = loss(x, labels, reduction="sum", implementation=name, **chosen)
+            return lax.psum(total, rows or ())
+
+        specs = {"in_specs": (spec, P(rows), weights_spec), "out_specs": P()}
+        return jax.jit(
+            jax.value_and_grad(jax.shard_map(local, mesh=mesh, check_vma=check_vma, **specs))
+        )
+
+    # Class weights may be whole, or split like the vocabulary.
+    of_logits = sharded(cross_entropy, P(rows, None, vocab), P())(LOGITS, LABELS, weights)
+    want = expected_rows(LOGITS, LABELS, **options)
+    jax.tree.map(close, of_logits, (want.losses.sum(), want.gradient))
+    of_head = sharded(head_loss, (P(rows), P(vocab), P(vocab)), P(vocab))(HEAD, LABELS, weights)
+    jax.tree.map(close, of_head, expected_head(HEAD, LABELS, "sum", **options))
+
+
+@pytest.mark.parametrize("axis_type", [EXPLICIT, AUTO])
+def test_vmap_over_a_sharded_axis(axis_type):
+    mesh = cpu_mesh(axis_type, axis_type)
+
+    @jax.jit
+    def run(logits, head, labels):
+        def of_hidden(hidden, labels):
+            return head_loss((hidden, *head[1:]), labels, reduction="sum")
+
+        of_logits = functools.partial(cross_entropy, reduction="sum")
+        return jax.vmap(jax.grad(of_logits))(logits, labels), jax.vmap(of_hidden)(head[0], labels)
+
+    specs = P(*BOTH), (P(*BOTH), P(), P()), P(*BOTH)
+    with jax.set_mesh(mesh):
+        arguments = place(mesh, (LOGITS, HEAD, LABELS), specs)
+        program = run.lower(*arguments).compile()
+        gradient, totals = program(*arguments)
+    want = expected_rows(LOGITS, LABELS)
+    close(gradient, want.gradient)
+    close(totals, want.losses.sum(axis=1))
+    assert "all-gather" not in program.as_text()
+
+
+def collectives(program):
+    """The name and the largest number of elements of each collective."""
+    kinds = "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute"
+    found = re.findall(rf"= (.*) ({kinds})(?:-start)?\(", program.hlo)
+    sizes = functools.partial(re.findall, r"\[([\d,]+)\]")
+    return [
+        (kind, max((math.prod(map(int, x.split(","))) for x in sizes(types)), default=1))
+        for types, kind in found
+    ]
+
+
+def compile_on_four_gpus(function, axis_type, *operands, **options):
+    mesh = support.gpu_mesh(axis_type, data=2, model=2)
+    arguments = [
+        jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
+        for shape, dtype, spec in operands
+    ]
+    with jax.set_mesh(mesh):
+        return support.compile_for_gpu(function, *arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("axis_type", "rows", "vocab"),
+    [(AUTO, BOTH, None), (EXPLICIT, BOTH, None), (EXPLICIT, "data", "model")],
+)
+def test_four_gpus_exchange_a_few_numbers_a_row(axis_type, rows, vocab):
+    logits, labels = (
+        ((8, 64, 32000), jnp.bfloat16, P(rows, None, vocab)),
+        ((8, 64), np.int32, P(rows)),
+    )
+    for function in jax.value_and_grad(cross_entropy), cross_entropy_and_grad:
+        program = compile_on_four_gpus(function, axis_type, logits, labels, donate_argnums=0)
+        assert {kernel.blocks for kernel in program.kernels} == {256 if vocab else 128}
+        assert all(kind == "all-reduce" and size <= 2 * 256 for kind, size in collectives(program))
+        assert program.memory.temp_size_in_bytes < 64 << 10
+
+
+@pytest.mark.parametrize(
+    ("axis_type", "rows", "weight_spec", "gathers"),
+    [
+        (AUTO, BOTH, P(), 0),
+        (AUTO, BOTH, P(None, BOTH), 1),
+        (EXPLICIT, BOTH, P(None, BOTH), 1),
+        (EXPLICIT, "data", P("model"), 0),
+    ],
+)
+def test_four_gpus_gather_at_most_the_weight_once(axis_type, rows, weight_spec, gathers):
+    program = compile_on_four_gpus(
+        jax.value_and_grad(linear_cross_entropy, (0, 1)),
+        axis_type,
+        ((8, 1024, 256), jnp.bfloat16, P(rows)),
+        ((32000, 256), jnp.bfloat16, weight_spec),
+        ((8, 1024), np.int32, P(rows)),
+    )
+    moves = [x for x in collectives(program) if x[0] not in ("all-reduce", "reduce-scatter")]
+    assert moves == [("all-gather", 32000 * 256)] * gathers
+    assert program.hlo[: program.hlo.index("ENTRY")].count("all-gather-start(") == 0
+    assert program.kernels
+
+
+def test_a_mesh_axis_that_is_not_used_adds_no_collective():
+    specs = {"in_specs": P("data"), "out_specs": P("data")}
+    rows = functools.partial(cross_entropy, reduction="sum")
+    program = compile_on_four_gpus(
+        lambda *xs: jax.shard_map(jax.grad(rows), **specs)(*xs),
+        EXPLICIT,
+        ((64, 32000), jnp.bfloat16, P("data")),
+        ((64,), np.int32, P("data")),
+    )
+    assert len(program.kernels) == 2 and not collectives(program)
