@@ -19,6 +19,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 
 from . import mosaic
 from .mosaic import Ref
+from .threads import _elements, _emit, _vector
 
 
 class Runs(enum.Enum):
@@ -27,15 +28,6 @@ class Runs(enum.Enum):
     CONSECUTIVE = enum.auto()  # And the first is a multiple of the run's length: one wide load.
     EQUAL = enum.auto()  # One load, repeated.
     SCATTERED = enum.auto()  # A load for each element.
-
-
-def from_registers(registers: list[Any], like: Any, dtype: np.dtype) -> Any:
-    """A vector with the layout of `like`, of which each thread holds `registers`."""
-    array = np.empty(len(registers), object)
-    for i, register in enumerate(registers):
-        array[i] = register
-    signed = mgpu.utils.is_signed(dtype)
-    return mgpu.FragmentedArray(_registers=array, _layout=like.layout, _is_signed=signed)
 
 
 class _Memory:
@@ -47,8 +39,7 @@ class _Memory:
         self.run_type = ir.VectorType.get((run,), self.element)
         self.alignment = min(run * dtype.itemsize, mosaic.ACCESS_BYTES)
 
-    def pointer(self, indices: Any, lane: int = 0) -> Any:
-        index = vector.extract(indices, [], [lane])
+    def pointer(self, index: Any) -> Any:
         if index.type.width < 64:
             index = arith.extui(ir.IntegerType.get_signless(64), index)
         return mgpu.utils.getelementptr(self.base, [index], self.element)
@@ -58,30 +49,25 @@ def gather(ref: Ref, index: Array, run: int, runs: Runs) -> Array:
     """`ref[index]`, for a vector of unsigned indices that are all in bounds."""
     if mosaic.interpreting():
         return ref[...][index]
-    dtype, layout = ref.dtype, mosaic.layout(index.size, run)
-    result = plgpu.ShapeDtypeStruct(index.shape, dtype, layout=layout)
+    dtype = ref.dtype
 
-    @plgpu.inline_mgpu(arg_types=(mosaic.READ_ONLY_REF, layout), return_type=result)
-    def emit(_: Any, ref: Any, index: Any) -> Any:
+    def emit(ref: Any, index: Any) -> list[Any]:
         memory = _Memory(ref, dtype, run)
 
-        def load_run(indices: Any) -> Any:
+        def load_run(indices: list[Any]) -> list[Any]:
             if runs is Runs.CONSECUTIVE:
-                pointer = memory.pointer(indices)
-                return llvm.load(memory.run_type, pointer, alignment=memory.alignment)
+                pointer = memory.pointer(indices[0])
+                return _elements(llvm.load(memory.run_type, pointer, alignment=memory.alignment))
             if runs is Runs.EQUAL:
-                element = llvm.load(memory.element, memory.pointer(indices))
-                return vector.broadcast(memory.run_type, element)
-            elements = [llvm.load(memory.element, memory.pointer(indices, i)) for i in range(run)]
-            return vector.from_elements(memory.run_type, elements)
+                return [llvm.load(memory.element, memory.pointer(indices[0]))] * run
+            return [llvm.load(memory.element, memory.pointer(i)) for i in indices]
 
-        registers = [load_run(indices) for indices in index.registers]
+        own = [x for register in index.registers for x in load_run(_elements(register))]
         if dtype == jnp.bool:
-            zero = mgpu.c(0, memory.run_type)
-            registers = [arith.cmpi(arith.CmpIPredicate.ne, x, zero) for x in registers]
-        return from_registers(registers, index, dtype)
+            return [arith.cmpi(arith.CmpIPredicate.ne, x, mgpu.c(0, x.type)) for x in own]
+        return own
 
-    return emit(ref, index)
+    return _emit(emit, [(ref, mosaic.READ_ONLY_REF), _vector(index, run)], index.size, run, dtype)
 
 
 def store_within(ref: Ref, start: Array, index: Array, values: Array, run: int) -> None:
@@ -108,6 +94,6 @@ def store_within(ref: Ref, start: Array, index: Array, values: Array, run: int) 
             first = vector.extract(indices, [], [0])
             inside = arith.cmpi(arith.CmpIPredicate.ult, first, mgpu.c(size, first.type))
             with mgpu.when(inside) if overhang else contextlib.nullcontext():
-                llvm.store(register, memory.pointer(indices), alignment=memory.alignment)
+                llvm.store(register, memory.pointer(first), alignment=memory.alignment)
 
     emit(ref, index, values)

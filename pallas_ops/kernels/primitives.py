@@ -29,7 +29,12 @@ def _register_type(dtype: np.dtype) -> np.dtype:
 
 
 def _widen(x: Array) -> Array:
-    return x.astype(_register_type(x.dtype))
+    return _keep_wide(x.astype(_register_type(x.dtype)), x.dtype)
+
+
+def _keep_wide(x: Array, stored: np.dtype) -> Array:
+    """Stops MLIR from narrowing the arithmetic next to `x` to 8 bits, where it doesn't lower."""
+    return lax.optimization_barrier(x) if stored in (jnp.int8, jnp.uint8) else x
 
 
 def convert(x: Array, dtype: np.dtype) -> Array:
@@ -39,13 +44,11 @@ def convert(x: Array, dtype: np.dtype) -> Array:
     x = _widen(x)
     if dtype == jnp.bool:
         return x != 0
-    if is_float(dtype):
-        return x.astype(_register_type(dtype)).astype(dtype)
-    if is_float(x.dtype):
+    if is_float(x.dtype) and not is_float(dtype):
         x = _where(x != x, 0, x)
         if dtype.itemsize < 4:  # From a float, a narrow integer saturates, and does not wrap.
             x = jnp.clip(x, jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
-    return x.astype(_register_type(dtype)).astype(dtype)
+    return _keep_wide(x.astype(_register_type(dtype)), dtype).astype(dtype)
 
 
 def _where(condition: Array, value: int, x: Array) -> Array:
@@ -103,7 +106,7 @@ def _integer_pow(x: Array, exponent: int) -> Array:
 def _shift(operation: Callable[[Array, Array], Array], kind: str, x: Array, count: Array) -> Array:
     """A shift of `x` read as signed ("i") or unsigned ("u"), by any count."""
     last_bit = 8 * x.dtype.itemsize - 1
-    x = _widen(x.astype(f"{kind}{x.dtype.itemsize}"))
+    x = _widen(convert(x, jnp.dtype(f"{kind}{x.dtype.itemsize}")))
     count = _widen(count).astype(x.dtype)
     too_far = (count < 0) | (count > last_bit)
     shifted = operation(x, _where(too_far, last_bit, count))
@@ -132,15 +135,16 @@ _ARITHMETIC: dict[str, Callable[..., Array]] = {
     "add_any": lax.add,
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
     "div": _div,
+    "fmuladd": lambda x, y, z: x * y + z,
     "integer_pow": _integer_pow,
     "is_finite": lambda x: lax.abs(x) < jnp.inf,
     "neg": _neg,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
+    "polynomial": lambda x, *terms: functools.reduce(lambda y, c: y * x + c, reversed(terms)),
     "rem": _integer_rem,
     "sign": _sign,
     "square": lambda x: x * x,
 }
-_C_NAMES = {name: name for name in libdevice.FUNCTIONS} | {"erf_inv": "erfinv", "rem": "fmod"}
 
 # The one parameter of a primitive that bears on its value.
 PARAMETERS = {
@@ -155,7 +159,7 @@ def has_rule(primitive: str, dtype: np.dtype) -> bool:
     """Whether `evaluate` can compute `primitive` with a result of `dtype`."""
     if primitive == "nextafter" and dtype.itemsize < 4:  # Widened, its step would be rounded away.
         return False
-    return primitive in {"logistic", *_UNWIDENED, *_LOGICAL, *_ARITHMETIC, *_C_NAMES}
+    return primitive in {"logistic", *_UNWIDENED, *_LOGICAL, *_ARITHMETIC, *libdevice.NAMES}
 
 
 def evaluate(
@@ -169,10 +173,10 @@ def evaluate(
     operands = [_widen(x) for x in operands]
     if primitive == "logistic":
         result = 1 / (1 + libdevice.call("exp", _neg(operands[0]), run=run))
-    elif primitive in _C_NAMES and is_float(dtype):
+    elif primitive in libdevice.NAMES and is_float(dtype):
         to_even = primitive == "round" and parameters[0] == lax.RoundingMethod.TO_NEAREST_EVEN
         floats = (x.astype(operands[0].dtype) for x in operands)  # An exponent may be an integer.
-        result = libdevice.call("rint" if to_even else _C_NAMES[primitive], *floats, run=run)
+        result = libdevice.call("rint" if to_even else primitive, *floats, run=run)
     else:
         result = (_LOGICAL | _ARITHMETIC)[primitive](*operands, *parameters)
     return convert(result, dtype)
