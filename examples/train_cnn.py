@@ -9,7 +9,6 @@ C. Kaynak, UCI Machine Learning Repository): 1,797 images of 8 × 8 pixels, enla
 import argparse
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from sklearn.datasets import load_digits
@@ -64,7 +63,8 @@ def train(epochs: int = 12, batch_size: int = 32, seed: int = 0) -> float:
     def step(params, moments, images, labels):
         def loss(params):
             log_probabilities, _ = model.apply(params, state, images, training=True)
-            return -jnp.take_along_axis(log_probabilities, labels[:, None], axis=1).mean()
+            targets = optax.smooth_labels(jax.nn.one_hot(labels, 10), 0.1)
+            return -(targets * log_probabilities).sum(1).mean()
 
         value, gradients = jax.value_and_grad(loss)(params)
         updates, moments = optimiser.update(gradients, moments, params)

@@ -1,5 +1,6 @@
 """Object detection: pooling regions of an image, and choosing among overlapping boxes."""
 
+import dataclasses
 from typing import Any, Literal
 
 import jax
@@ -10,6 +11,7 @@ from jax import lax
 from ..op import Array, Fixed, OnnxNode, OnnxOp, Op, Static, TensorType, canonical
 from .common import widened
 from .sampling import Taps, linear_taps
+from .searching import DataSized
 from .spatial import require_layout, require_positive, require_shape
 
 __all__ = ["MaxRoiPool", "NonMaxSuppression", "RoiAlign"]
@@ -115,17 +117,16 @@ def _bin_members(first: Array, last: Array, bins: int, size: int) -> Array:
     return (starts + bins > edges) & (starts < edges + length)
 
 
-class NonMaxSuppression(OnnxOp):
+class NonMaxSuppression(DataSized):
     """Rows of `(batch, class, box)`: the best boxes that overlap no better one of their class.
 
     Boxes are `(y1, x1, y2, x2)`, or `(x, y, width, height)` with `center_point_box`. With `size`
-    the result has that many rows, cut short or filled with -1, and the op can be jitted.
+    the result has that many rows, cut short or ending in `fill_value`, and can be jitted.
     """
 
     center_point_box: bool = False
-    size: int | None = None
+    fill_value: int = dataclasses.field(default=-1, kw_only=True)
 
-    host = True
     differentiable = False
 
     def infer(self, *inputs: Any) -> TensorType:
@@ -147,12 +148,12 @@ class NonMaxSuppression(OnnxOp):
             first, second = first - second / 2, first + second / 2
         eligible = scores > _scalar(score_threshold, -np.inf)
         picks = _select(first, second, scores, eligible, _scalar(iou_threshold, 0.0), limit)
+        xp: Any = np if self.size is None else jnp
+        rows = xp.stack([*xp.indices(picks.shape)[:2], picks], -1).reshape(picks.size, 3)
         if self.size is None:
-            picks = np.asarray(picks, np.int64)
-            return np.stack([*np.nonzero(picks >= 0)[:2], picks[picks >= 0]], 1)
-        found = jnp.nonzero(picks >= 0, size=self.size)
-        rows = jnp.stack([*found[:2], picks[found]], 1)
-        return jnp.where(jnp.arange(self.size)[:, None] < jnp.sum(picks >= 0), rows, -1)
+            return rows[rows[:, 2] >= 0]
+        chosen = jnp.flatnonzero(picks >= 0, size=self.size, fill_value=picks.size)
+        return jnp.concatenate([rows, jnp.full((1, 3), self.fill_value)])[chosen]
 
 
 def _scalar(value: Any, default: float) -> Any:
@@ -176,7 +177,7 @@ def _select(
             overlaps = shared / (areas + areas[best] - shared) > threshold
             return count + 1, picks.at[count].set(best), (left & ~overlaps).at[best].set(False)
 
-        start = jnp.array(0), jnp.full(limit + 1, -1), eligible
+        start = jnp.array(0), jnp.full(limit, -1), eligible
         if limit == 0:
             return start[1]
         return lax.while_loop(lambda c: (c[0] < limit) & c[2].any(), take_best, start)[1]

@@ -64,8 +64,11 @@ def _standardise(x: Array, mean: Array, variance: Array, eps: float) -> Array:
 
 
 def _affine(y: Array, scale: Array | None, bias: Array | None, dtype: Any) -> Array:
-    y = y if scale is None else y * scale.astype(y.dtype)
-    return (y if bias is None else y + bias.astype(y.dtype)).astype(dtype)
+    if scale is not None:
+        y *= jnp.broadcast_to(scale.astype(y.dtype), y.shape)
+    if bias is not None:
+        y += jnp.broadcast_to(bias.astype(y.dtype), y.shape)
+    return y.astype(dtype)
 
 
 def _channel_affine(y: Array, scale: Array | None, bias: Array | None, dtype: Any) -> Array:

@@ -17,12 +17,12 @@ __all__ = ["Gru", "Lstm", "Rnn"]
 Activation = Callable[[Array], Array]
 States = tuple[Array, ...]
 
-_ACTIVATIONS: dict[str, Callable[..., Array]] = {
-    "relu": lambda x: jax.nn.relu(x),
-    "tanh": lambda x: jnp.tanh(x),
-    "sigmoid": lambda x: jax.nn.sigmoid(x),
-    "softsign": lambda x: jax.nn.soft_sign(x),
-    "softplus": lambda x: jax.nn.softplus(x),
+_ACTIVATIONS: dict[str, Any] = {
+    "relu": jax.nn.relu,
+    "tanh": jnp.tanh,
+    "sigmoid": jax.nn.sigmoid,
+    "softsign": jax.nn.soft_sign,
+    "softplus": jax.nn.softplus,
     "elu": lambda x, alpha=1.0: jax.nn.elu(x, alpha),
     "leakyrelu": lambda x, alpha=0.01: jax.nn.leaky_relu(x, alpha),
     "thresholdedrelu": lambda x, alpha=1.0: jnp.where(x > alpha, x, 0),
@@ -82,6 +82,17 @@ class _Recurrent(OnnxOp):
         """The next states, from the projected input, `r`, its bias and any extra weights."""
         raise NotImplementedError
 
+    def apply(
+        self,
+        x: Array,
+        w: Array,
+        r: Array,
+        b: Array | None = None,
+        sequence_lens: Array | None = None,
+        initial_h: Array | None = None,
+    ) -> tuple[Array, ...]:
+        return self.run(x, w, r, b, sequence_lens, {"initial_h": initial_h})
+
     def run(
         self,
         x: Array,
@@ -107,11 +118,11 @@ class _Recurrent(OnnxOp):
         for name, state in initial.items():
             require_shape(name, state, state_shape)
         b = jnp.zeros((count, 2 * rows)) if b is None else b
-        # Zeros made from `x` vary as it does, which a scan's carry must inside `shard_map`.
+        # A scan's carry must vary as `x` does inside `shard_map`, and zeros made from `x` do.
+        zeros = jnp.zeros_like(x, shape=state_shape)
         states = [
-            jnp.zeros_like(x, shape=state_shape) if s is None else s for s in initial.values()
+            (zeros if s is None else zeros + s).swapaxes(0, self.layout) for s in initial.values()
         ]
-        states = [state.swapaxes(0, self.layout) for state in states]
         active = None if lengths is None else (jnp.arange(steps)[:, None] < lengths)[..., None]
 
         def one_direction(d: int) -> tuple[Array, ...]:
@@ -143,17 +154,6 @@ class Rnn(_Recurrent):
     gates = 1
     default_activations = ("Tanh",)
 
-    def apply(
-        self,
-        x: Array,
-        w: Array,
-        r: Array,
-        b: Array | None = None,
-        sequence_lens: Array | None = None,
-        initial_h: Array | None = None,
-    ) -> tuple[Array, ...]:
-        return self.run(x, w, r, b, sequence_lens, {"initial_h": initial_h})
-
     def step(self, functions: list[Activation], states: States, x: Array, *weights: Any) -> States:
         (f,), (h,), (r, bias) = functions, states, weights
         return (f(self.clipped(x + h @ r.T + bias)),)
@@ -170,8 +170,6 @@ class Gru(_Recurrent):
     onnx_name = "GRU"
     gates = 3
     default_activations = ("Sigmoid", "Tanh")
-
-    apply = Rnn.apply
 
     def step(self, functions: list[Activation], states: States, x: Array, *weights: Any) -> States:
         (f, g), (h,) = functions, states

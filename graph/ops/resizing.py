@@ -1,6 +1,8 @@
 """Changing an image's resolution, by interpolation or by trading channels for pixels."""
 
+import functools
 import math
+import operator
 from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
@@ -20,6 +22,10 @@ from .spatial import (
 )
 
 __all__ = ["DepthToSpace", "Resize", "SpaceToDepth", "Upsample", "UpsampleNearest2d"]
+
+# XLA fuses a sum of separate gathers far better than a sum over one. But antialiasing can take
+# thousands of taps, which would be slow to compile one by one.
+_MOST_UNROLLED_TAPS = 32
 
 
 class _Stretch(NamedTuple):
@@ -193,12 +199,19 @@ class Resize(OnnxOp):
             weights *= (pixels >= 0) & (pixels < x.shape[axis])
         totals = weights.sum(1, keepdims=True)
         weights = (weights / np.where(totals == 0, 1, totals)).astype(x.dtype)
-        weights = weights.reshape(weights.shape + (1,) * (x.ndim - 1 - axis))
-        return jnp.sum(_pick(x, axis, pixels) * weights, axis + 1)
+        weights = weights.T.reshape(weights.T.shape + (1,) * (x.ndim - 1 - axis))
+        if len(weights) > _MOST_UNROLLED_TAPS:
+            return jnp.sum(_pick(x, axis, pixels.T) * weights, axis)
+        taps = zip(pixels.T, weights, strict=True)
+        return functools.reduce(operator.add, (_pick(x, axis, tap) * w for tap, w in taps))
 
 
 def _ratio(new: Any, old: Any) -> float | None:
-    return new / max(old, 1) if is_known(new) and is_known(old) else None
+    if not (is_known(new) and is_known(old)):
+        return None
+    if old == 0 < new:
+        raise ValueError(f"cannot resize an empty axis to {new}")
+    return new / old if old else 1.0
 
 
 class Upsample(OnnxOp):

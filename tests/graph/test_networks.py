@@ -8,7 +8,8 @@ import pytest
 
 from examples.train_cnn import lenet5
 from graph import Graph, Sequential, ops
-from tests.support.layers import conv_norm, normal, random_checkpoint, resnet18
+from tests.graph.helpers import normal
+from tests.support.layers import conv_norm, random_checkpoint, resnet18
 
 
 def test_lenet5_records_exact_shapes():

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from safetensors.numpy import load_file
 
-from tests.support.layers import normal, resnet18
+from tests.graph.helpers import normal
+from tests.support.layers import resnet18
 from tests.support.resnet import checkpoint_path, pretrained_resnet18
 
 

@@ -1,16 +1,11 @@
 """One-layer models, and small networks built from the IR."""
 
-import jax
 import numpy as np
 
 from graph import Graph, Sequential, ops
 
 
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
-
-
-def graph_of(layer, shape, dtype="float32"):
+def layer_graph(layer, shape, dtype="float32"):
     """A graph that applies `layer`, named "layer", to one input."""
     g = Graph()
     results = layer(g.input(dtype, shape, name="x"), name="layer")
@@ -21,9 +16,8 @@ def graph_of(layer, shape, dtype="float32"):
 def random_checkpoint(model, seed=0):
     """Weights and running statistics that are far from their initial values."""
     rng = np.random.default_rng(seed)
-    params, state = jax.eval_shape(model.init, jax.random.key(0))
     checkpoint = {}
-    for name, weight in (params | state).items():
+    for name, weight in model.weights.items():
         values = rng.standard_normal(weight.shape) / np.prod(weight.shape[1:]) ** 0.5
         checkpoint[name] = (np.exp(values) if name.endswith("var") else values).astype(weight.dtype)
     return checkpoint
@@ -31,7 +25,7 @@ def random_checkpoint(model, seed=0):
 
 def run_layer(layer, x, **options):
     """The layer's output and new state, and the checkpoint that it started from."""
-    model = graph_of(layer, x.shape, x.dtype).compile()
+    model = layer_graph(layer, x.shape, x.dtype).compile()
     checkpoint = random_checkpoint(model)
     return *model.apply(*model.load(checkpoint), x, **options), checkpoint
 

@@ -10,7 +10,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
 from graph import Graph, ops
-from tests.support.layers import graph_of, normal, run_layer
+from tests.graph.helpers import normal
+from tests.support.layers import layer_graph, run_layer
 
 X = normal(3, 4, 7, 10)
 
@@ -165,7 +166,7 @@ def test_conv_bn_silu_owns_its_members_weights():
 )
 @pytest.mark.parametrize("weight_dtype", ["float32", "float16"])
 def test_a_layer_returns_its_inputs_dtype_and_float32_statistics(layer, weight_dtype):
-    model = graph_of(layer, X.shape, "bfloat16").compile()
+    model = layer_graph(layer, X.shape, "bfloat16").compile()
 
     def run(x):
         params, state = model.init(jax.random.key(0))
@@ -200,6 +201,38 @@ def test_non_max_suppression_with_a_size_can_be_jitted(size, expected):
     scores = np.float32([[[0.5, 0.9, 0.1]]])
     rows = jax.jit(apply_op(ops.NonMaxSuppression(size=size), boxes, scores, 10, 0.5))(boxes)
     assert_array_equal(rows, [[-1] * 3 if box < 0 else [0, 0, box] for box in expected])
+
+
+@pytest.mark.parametrize(("batch", "boxes"), [(0, 3), (2, 0)])
+@pytest.mark.parametrize("size", [None, 2])
+def test_non_max_suppression_of_nothing(batch, boxes, size):
+    inputs = normal(batch, boxes, 4), normal(batch, 2, boxes), 5
+    rows = apply_op(ops.NonMaxSuppression(size=size), *inputs)()
+    assert_array_equal(rows, np.full((size or 0, 3), -1))
+
+
+def test_resizing_an_empty_batch():
+    assert apply_op(ops.Resize("linear"), X[:0], None, None, [0, 4, 3, 5])().shape == (0, 4, 3, 5)
+
+
+def test_a_scale_may_not_enlarge_the_result():
+    with pytest.raises(ValueError, match="LayerNormalization"):
+        apply_op(ops.LayerNormalization(), X[0], X)
+
+
+def test_a_recurrent_op_runs_on_each_shard_of_the_batch():
+    x, w, r = normal(5, 4, 3), normal(1, 2, 3, seed=1), normal(1, 2, 2, seed=2)
+    g = Graph()
+    g.output(ops.Rnn()(g.input("float32", (None, None, 3)), w, r, initial_h=np.ones((1, 2, 2)))[1])
+    model, by_batch = g.compile(), jax.P(None, "batch")
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("batch",))
+    last = jax.shard_map(
+        lambda x: model.apply({}, {}, x)[0], mesh=mesh, in_specs=by_batch, out_specs=by_batch
+    )
+    expected = np.ones((4, 2))
+    for step in x:
+        expected = np.tanh(step @ w[0].T + expected @ r[0].T)
+    assert_allclose(jax.jit(last)(x), expected[None], atol=1e-5)
 
 
 def test_group_normalization_takes_a_scale_for_each_group():
@@ -250,9 +283,9 @@ def test_a_bad_setting_is_refused(kind, arguments, message):
 )
 def test_a_wrong_shape_is_refused_when_recorded(layer, shape, message):
     with pytest.raises(ValueError, match=f"layer: {layer.kind}.*{re.escape(message)}"):
-        graph_of(layer, shape)
+        layer_graph(layer, shape)
 
 
 def test_weights_are_not_rounded_to_an_integer_inputs_dtype():
     with pytest.raises(TypeError, match="needs a floating-point input, got uint8"):
-        graph_of(ops.Conv2d(4, 6, 3), X.shape, "uint8")
+        layer_graph(ops.Conv2d(4, 6, 3), X.shape, "uint8")

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from graph import ops
-from tests.support.layers import graph_of, normal, random_checkpoint
+from tests.graph.helpers import normal
+from tests.support.layers import layer_graph, random_checkpoint
 
 LINE, IMAGE, VOLUME = (3, 4, 11), (3, 4, 9, 12), (2, 4, 5, 6, 7)
 TORCH_NAMES = {
@@ -98,7 +99,7 @@ def assert_close(actual, expected, what):
 
 def assert_matches(layer, module, x):
     """From one model that knows only the channels. PyTorch computes in float64."""
-    g = graph_of(layer, (None, x.shape[1], *[None] * (x.ndim - 2)))
+    g = layer_graph(layer, (None, x.shape[1], *[None] * (x.ndim - 2)))
     model = g.compile()
     checkpoint = random_checkpoint(model)
     tensors = {name.removeprefix("layer."): torch.tensor(v) for name, v in checkpoint.items()}
@@ -108,7 +109,7 @@ def assert_matches(layer, module, x):
     assert set(params) == {f"layer.{name}" for name, _ in module.named_parameters()}
 
     shape = module.eval()(torch.tensor(x).double()).shape
-    assert graph_of(layer, x.shape).nodes[-1].shape == shape
+    assert layer_graph(layer, x.shape).nodes[-1].shape == shape
     assert all(a in (None, b) for a, b in zip(g.nodes[-1].shape, shape, strict=True))
     cotangent = normal(*shape, seed=1)
 
@@ -147,7 +148,7 @@ def test_layer_matches_pytorch(kind, shape, args, kwargs):
 def test_a_tied_maximum_goes_to_the_first(dilation):
     x = np.round(normal(*IMAGE))
     assert_matches(ops.MaxPool2d(3, 2, 1, dilation), nn.MaxPool2d(3, 2, 1, dilation), x)
-    model = graph_of(ops.MaxPool2d(3, 2, 1, dilation, return_indices=True), IMAGE).compile()
+    model = layer_graph(ops.MaxPool2d(3, 2, 1, dilation, return_indices=True), IMAGE).compile()
     (_, indices), _ = model.apply({}, {}, x)
     _, expected = nn.MaxPool2d(3, 2, 1, dilation, return_indices=True)(torch.tensor(x))
     np.testing.assert_array_equal(indices, expected)
@@ -203,7 +204,7 @@ def test_constructor_takes_pytorchs_arguments(kind):
 def test_initial_values_have_pytorchs_distribution(kind, shape, args, kwargs):
     torch.manual_seed(0)
     expected = torch_kind(kind)(*args, **kwargs).state_dict()
-    model = graph_of(getattr(ops, kind)(*args, **kwargs), shape).compile()
+    model = layer_graph(getattr(ops, kind)(*args, **kwargs), shape).compile()
     params, state = model.init(jax.random.key(0))
     for name, values in (params | state).items():
         ours, theirs = (

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from graph import Tensor, load_onnx
-from tests.support.layers import normal
+from tests.graph.helpers import normal
 from tests.support.onnx_models import as_function, assert_same, one_node, run_onnxruntime
 
 LINE, IMAGE, VOLUME = normal(2, 4, 9), normal(2, 4, 7, 10), normal(2, 2, 4, 5, 6)
@@ -121,6 +121,8 @@ def resizings():
     yield case("Resize", 13, BYTES, None, floats(1, 1, 2, 0.7))
     yield case("Resize", 13, VOLUME, None, floats(1, 1, 2, 0.7, 1.5), mode="linear")
     yield case("Resize", 18, IMAGE, None, scales[2:], mode="cubic", antialias=1, axes=[2, 3])
+    many_taps = normal(1, 2, 70, 90), None, floats(1, 1, 0.05, 0.04)
+    yield case("Resize", 18, *many_taps, mode="linear", antialias=1)
     yield case("DepthToSpace", 7, IMAGE, blocksize=2)
     yield case("SpaceToDepth", 7, IMAGE[:, :, :6], blocksize=2)
 
