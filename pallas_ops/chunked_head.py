@@ -35,13 +35,14 @@ class Products(NamedTuple):
     logits_dtype: Any
     precision: Any
     chunk_size: int | None
-    # Whether the weight lies in memory as [H, V]. XLA folds a transpose into a product, but copies
-    # one that enters a loop, so the loop then carries the weight and its gradient that way round.
-    transposed: bool
+    # The order of the weight's axes in memory, "vh" or "hv". XLA copies a transposed array that
+    # enters a loop, so the loop takes the weight, and sums its gradient, in that order.
+    weight_axes: str
 
-    def orient(self, weight: Any) -> Any:
-        """From [V, H] to the weight's order in memory, or back."""
-        return weight.T if self.transposed and weight is not None else weight
+    def orient(self, head: Head) -> Head:
+        """From a weight of [V, H] to its order in memory, or back."""
+        as_it_is = self.weight_axes == "vh" or head.weight is None
+        return head if as_it_is else head._replace(weight=head.weight.T)
 
     def contract(self, equation: str, left: Array, right: Array, dtype: Any) -> Array:
         left, right = left.astype(self.compute_dtype), right.astype(self.compute_dtype)
@@ -51,7 +52,7 @@ class Products(NamedTuple):
         ).astype(dtype)
 
     def logits(self, head: Head) -> Array:
-        logits = self.contract("...h,vh->...v", head.hidden, head.weight, self.logits_dtype)
+        logits = self.contract(f"nh,{self.weight_axes}->nv", head.hidden, head.weight, self.logits_dtype)
         return logits if head.bias is None else (logits + head.bias).astype(self.logits_dtype)
 
 
@@ -109,6 +110,7 @@ def plain_sweep(
     """The rows' summaries unless `steer` is a `Pullback`, and the wanted gradients."""
     head = head._replace(hidden=jnp.where((labels != DROPPED)[..., None], head.hidden, 0))
     sweep_logits = functools.partial(softmax_rows.sweep, job.settings.formula)
+    job = job._replace(products=job.products._replace(weight_axes="vh"))
     return _sweep_chunk(job, sweep_logits, head, labels, table, steer)
 
 
@@ -121,19 +123,20 @@ def _sweep_chunk(
         # The devices must exchange their summaries between the two passes.
         summary, _ = sweep_logits(logits, labels, table, None)
         whole = loss_rows.merge_shards(
-            settings, loss_rows.blank_dropped(summary, labels), len(head.weight)
+            settings, loss_rows.blank_dropped(summary, labels), logits.shape[1]
         )
         pullback = vary_over(varying_axes(logits), settings.formula.pullback(whole, steer))
         _, d_logits = sweep_logits(logits, labels, table, pullback)
     else:
         summary, d_logits = sweep_logits(logits, labels, table, steer)
 
-    dtypes, gradients = job.gradient_dtypes(head), Head(None, None, None)
+    axes, dtypes = products.weight_axes, job.gradient_dtypes(head)
+    gradients = Head(None, None, None)
     if wanted.hidden:
-        d_hidden = products.contract("nv,vh->nh", d_logits, head.weight, dtypes.hidden)
+        d_hidden = products.contract(f"nv,{axes}->nh", d_logits, head.weight, dtypes.hidden)
         gradients = gradients._replace(hidden=d_hidden)
     if wanted.weight:
-        d_weight = products.contract("nv,nh->vh", d_logits, head.hidden, dtypes.weight)
+        d_weight = products.contract(f"nv,nh->{axes}", d_logits, head.hidden, dtypes.weight)
         gradients = gradients._replace(weight=d_weight)
     if wanted.bias:
         gradients = gradients._replace(bias=d_logits.sum(axis=0, dtype=dtypes.bias))
@@ -147,8 +150,8 @@ def _loop(
     chunk_size = min(chunk_size, rows)
     # Past the kept rows come indices that are out of range: they read fillers and write nothing.
     [order] = jnp.nonzero(kept, size=rows + -rows % chunk_size, fill_value=rows)
-    orient = job.products.orient
-    weight = orient(head.weight).astype(job.products.compute_dtype)  # Once, not in every chunk.
+    head = job.products.orient(head)
+    head = head._replace(weight=head.weight.astype(job.products.compute_dtype))  # Only once.
     sweep_logits = functools.partial(loss_rows.sweep_matrix, job.settings)
 
     def step(i: Array, totals: tuple[Any, Head]) -> tuple[Any, Head]:
@@ -160,11 +163,11 @@ def _loop(
         def put(x: Array, part: Array) -> Array:
             return x.at[chosen].set(part, mode="drop", indices_are_sorted=True)
 
-        chunk = Head(take(head.hidden), orient(weight), head.bias), take(labels, DROPPED), table
+        chunk = head._replace(hidden=take(head.hidden)), take(labels, DROPPED), table
         summary, gradients = _sweep_chunk(job, sweep_logits, *chunk, jax.tree.map(take, steer))
         summaries, (d_hidden, *sums) = totals
-        sums = jax.tree.map(jnp.add, sums, [orient(gradients.weight), gradients.bias])
         d_hidden = jax.tree.map(put, d_hidden, gradients.hidden)
+        sums = jax.tree.map(jnp.add, sums, [gradients.weight, gradients.bias])
         return jax.tree.map(put, summaries, summary), Head(d_hidden, *sums)
 
     summary = None
@@ -173,11 +176,11 @@ def _loop(
             (rows,), job.products.logits_dtype, table is not None
         )
         summary = jax.tree.map(jnp.zeros_like, like)
-    pairs = zip(head._replace(weight=weight), job.gradient_dtypes(head), strict=True)
+    pairs = zip(head, job.gradient_dtypes(head), strict=True)
     gradients = Head(*(None if dtype is None else jnp.zeros(x.shape, dtype) for x, dtype in pairs))
     start = vary_over(varying_axes((head, labels, table, steer)), (summary, gradients))
     chunks = (kept.sum(dtype=jnp.int32) + chunk_size - 1) // chunk_size
     if job.settings.implementation == "interpret" and jax.sharding.get_abstract_mesh().manual_axes:
         chunks = jnp.int32(len(order) // chunk_size)  # Its devices must all launch together.
     summary, gradients = lax.fori_loop(jnp.int32(0), chunks, step, start)
-    return summary, gradients._replace(weight=orient(gradients.weight))
+    return summary, job.products.orient(gradients)

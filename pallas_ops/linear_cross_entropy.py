@@ -105,13 +105,8 @@ def linear_cross_entropy(
         jax.eval_shape(lambda: jnp.dot(jnp.ones(1), jnp.ones(1), precision=precision))
     except ValueError as error:
         raise ValueError(f"{_OP}: precision is {precision!r}. {error}") from None
-    products = Products(
-        compute_dtype,
-        logits_dtype,
-        precision,
-        chunk_size and int(chunk_size),
-        is_transposed(weight),
-    )
+    axes = "hv" if is_transposed(weight) else "vh"
+    products = Products(compute_dtype, logits_dtype, precision, chunk_size and int(chunk_size), axes)
     dtype = accumulation_dtype(logits_dtype)
     source, vocab = ("hidden", head.hidden.shape), len(head.weight)
     targets = loss_options.read_targets(

@@ -138,7 +138,7 @@ def test_vmap_over_a_sharded_axis(axis_type):
         of_logits = functools.partial(cross_entropy, reduction="sum")
         return jax.vmap(jax.grad(of_logits))(logits, labels), jax.vmap(of_hidden)(head[0], labels)
 
-    specs = P(*BOTH), (P(*BOTH), P(), P()), P(*BOTH)
+    specs = P(*BOTH), (P("data"), P(), P()), P("data")
     with jax.set_mesh(mesh):
         arguments = place(mesh, (LOGITS, HEAD, LABELS), specs)
         program = run.lower(*arguments).compile()
