@@ -71,7 +71,7 @@ def _coerce_to(value: Any, annotation: Any) -> Any:
 
 def describe(annotation: Any) -> str:
     """An annotation as an error message spells it."""
-    words = []
+    words: list[str] = []
     for alternative in alternatives(annotation):
         if typing.get_origin(alternative) is Literal:
             words += map(repr, typing.get_args(alternative))
@@ -82,7 +82,7 @@ def describe(annotation: Any) -> str:
     return " or ".join(words)
 
 
-def bits(value: Any) -> Hashable:
+def bits(value: Any) -> Any:
     """A key that tells `1` from `1.0` and `0.0` from `-0.0`, and holds NaN equal to itself."""
     if isinstance(value, float):
         return struct.pack("d", value)

@@ -214,7 +214,7 @@ class Op:
         )
 
     def __post_init__(self) -> None:
-        for name, annotation in _field_types(type(self)).items():
+        for name, annotation in self._field_types().items():
             value = getattr(self, name)
             try:
                 object.__setattr__(self, name, fields.coerce(value, annotation))
@@ -257,7 +257,7 @@ class Op:
             name = cls.onnx_renames.get(attribute, snake_case)
             if name is None:
                 continue
-            if name not in _field_types(cls):
+            if name not in cls._field_types():
                 raise ValueError(f"{cls.__name__}: attribute {attribute!r} is not supported.")
             settings[name] = value
         return cls(**settings)
@@ -287,8 +287,15 @@ class Op:
         return self.host and getattr(self, "size", None) is None
 
     @classmethod
+    @functools.cache
     def schema(cls) -> Schema:
         return _schema(cls)
+
+    @classmethod
+    @functools.cache
+    def _field_types(cls) -> dict[str, Any]:
+        hints = _hints(cls)
+        return {field.name: hints.get(field.name, Any) for field in dataclasses.fields(cls)}
 
     def settings(self) -> dict[str, Any]:
         """The fields by name."""
@@ -352,14 +359,7 @@ def _hints(owner: Any) -> dict[str, Any]:
             missing[str(error.name)] = Any
 
 
-@functools.cache
-def _field_types(kind: type[Op]) -> dict[str, Any]:
-    hints = _hints(kind)
-    return {field.name: hints.get(field.name, Any) for field in dataclasses.fields(kind)}
-
-
-@functools.cache
-def _schema(kind: type[Op]) -> Schema:
+def _schema(kind: type) -> Schema:
     if not hasattr(kind, "apply"):
         raise TypeError(f"{kind.__name__} has no apply method.")
     hints = _hints(kind.apply)

@@ -40,8 +40,8 @@ class _Rewrite:
 
     def replace(self, node: Node, op: Op, arguments: Iterable[Edge | None], **changes: Any) -> None:
         inputs = tuple(arguments)
-        changes = {"op": op, "inputs": inputs, "num_arguments": len(inputs)} | changes
-        self._changes[node.index] = dataclasses.replace(node, **changes)
+        changes.setdefault("num_arguments", len(inputs))
+        self._changes[node.index] = dataclasses.replace(node, op=op, inputs=inputs, **changes)
 
     def add(self, op: Op, name: str, *inputs: Edge | None) -> Edge:
         index, self._count = self._count, self._count + 1

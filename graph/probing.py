@@ -7,6 +7,7 @@ it counts as known. If none do, the mismatch is real.
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -69,24 +70,24 @@ def probe_values(attempt: Attempt, inputs: Sequence[Any], unknown: list[int]) ->
     if any(not isinstance(size, int) for i in unknown for size in inputs[i].shape):
         return None
 
-    def filled(fill: Callable[[int, TensorType], Any]) -> list[Any]:
-        return [
-            dataclasses.replace(given, value=np.reshape(fill(i, given), given.shape))
-            if i in unknown
-            else given
-            for i, given in enumerate(inputs)
-        ]
+    numbers = itertools.count()
 
-    def symbols(position: int, given: TensorType) -> np.ndarray:
-        names = [f"v{position}_{i}" for i in range(math.prod(given.shape or ()))]
-        return np.array([Size((name,)) for name in names], object)
+    def symbols(count: int, dtype: np.dtype) -> np.ndarray:
+        return np.array([Size((f"v{next(numbers)}",)) for _ in range(count)], object)
+
+    def filled(fill: Callable[..., np.ndarray]) -> list[Any]:
+        types = list(inputs)
+        for i in unknown:
+            value = fill(math.prod(types[i].shape), dtype=types[i].dtype).reshape(types[i].shape)
+            types[i] = dataclasses.replace(types[i], value=value)
+        return types
 
     if all(inputs[i].dtype.kind in "iu" for i in unknown):
         with contextlib.suppress(Exception):
             return attempt(filled(symbols), Size.to_jax)
     # Any values that the op accepts show the ranks and dtypes of its results.
     for fill in (np.ones, np.arange):
-        given = filled(lambda _, t, fill=fill: fill(math.prod(t.shape), dtype=t.dtype))
+        given = filled(fill)
         for shapes in (given, [_with_sizes(x, 1) if _is_traced(x) else x for x in given]):
             with contextlib.suppress(Exception):
                 results = attempt(shapes, lambda size: _ROUND_SIZE)
@@ -115,7 +116,7 @@ def _families(sizes: list[Size], inputs: Sequence[Any], op: Op) -> Iterator[list
     large = math.lcm(_ROUND_SIZE, *(hint for hint in hints if hint < 32))
     values = (large, 2 * large, 8, 3, 2)
     yield [dict.fromkeys(sizes, value) for value in values]
-    yield [{size: size.evaluate(lambda _, v=value: v) for size in sizes} for value in values]
+    yield [{size: size.factor * value ** len(size.symbols) for size in sizes} for value in values]
     facing = _facing(types)
     yield [{size: facing.get(size, value) for size in sizes} for value in values]
     for hint in hints:
@@ -160,7 +161,7 @@ def _common(trials: list[tuple[Assignment, Results]], trusted: Callable[[Any], b
         followed = (s for s in assignments[0] if tuple(a[s] for a in assignments) == found)
         return next(followed, _UNKNOWN)
 
-    def merged(*types: TensorType) -> TensorType:
+    def merged(*types: Any) -> TensorType:
         first, shapes = types[0], [t.shape for t in types]
         if None in shapes or len({len(shape or ()) for shape in shapes}) > 1:
             return TensorType(None, first.dtype)

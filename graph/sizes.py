@@ -36,11 +36,8 @@ class Size:
     def renamed(self, rename: Callable[[str], str]) -> "Size":
         return Size(tuple(sorted(map(rename, self.symbols))), self.factor)
 
-    def evaluate(self, value_of: Callable[[str], Any]) -> Any:
-        return math.prod(map(value_of, self.symbols), start=self.factor)
-
     def to_jax(self) -> Any:
-        return self.evaluate(_jax_symbol)
+        return math.prod(map(_jax_symbol, self.symbols), start=self.factor)
 
     @property
     def name(self) -> str | None:

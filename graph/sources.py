@@ -64,5 +64,5 @@ class Constant(OnnxOp):
         if len(node.attributes) != 1:
             raise ValueError(f"Constant: needs one value attribute, got {list(node.attributes)}.")
         ((attribute, value),) = node.attributes.items()
-        dtypes = {"value_float": np.float32, "value_int": np.int64, "value_string": STRING}
+        dtypes = {"value_float": "float32", "value_int": "int64", "value_string": "object"}
         return cls(np.asarray(value, dtypes.get(attribute.removesuffix("s"))))

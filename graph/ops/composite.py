@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..op import Array, Context, Op
+import jax
+
+from ..op import Array, Context, Op, is_static
 from .activations import ScalarFormula, kernel_of
 
 __all__ = ["Custom", "Fused"]
@@ -50,4 +52,9 @@ class Custom(Op):
     data: Any = None
 
     def apply(self, *inputs: Array) -> Any:
-        return self.fn(*inputs) if self.data is None else self.fn(*inputs, data=self.data)
+        results = self.fn(*inputs) if self.data is None else self.fn(*inputs, data=self.data)
+        results = tuple(results) if isinstance(results, list | tuple) else (results,)
+        if not results or not all(isinstance(x, jax.Array) or is_static(x) for x in results):
+            got = ", ".join(type(x).__name__ for x in results)
+            raise TypeError(f"fn must return an array or a tuple of arrays, got ({got})")
+        return results[0] if len(results) == 1 else results

@@ -65,7 +65,12 @@ class Embedding(Op):
         if not jnp.issubdtype(indices.dtype, jnp.integer):
             raise TypeError("needs integer indices")
         indices = indices if indices.dtype.itemsize >= 4 else indices.astype(jnp.int32)
-        rows = context.weight("weight").at[indices].get(mode="fill", wrap_negative_indices=False)
+        table, placement = context.weight("weight"), jax.typeof(indices).sharding
+        # Under explicit axes a gather must be told where its result goes: with the indices.
+        sharding = placement if placement.mesh.explicit_axes else None
+        rows = table.at[indices].get(
+            mode="fill", wrap_negative_indices=False, out_sharding=sharding
+        )
         if self.padding_idx is None:
             return rows
         is_padding = indices == self.padding_idx % self.num_embeddings

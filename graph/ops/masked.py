@@ -100,6 +100,12 @@ class Index(Op):
         _check_bounds(x.shape, key)
         return x[key] if all(map(is_static, arrays)) else to_device(x)[key]
 
+    def infer(self, x: TensorType, *arrays: TensorType) -> Any:
+        mask = arrays[0] if self.key == (self.ARRAY,) else TensorType()
+        if mask.dtype != bool or mask.value is not None or not mask.shape or not x.shape:
+            return NotImplemented
+        return TensorType((None, *x.shape[len(mask.shape) :]), x.dtype)
+
 
 def _check_bounds(shape: tuple[Any, ...], key: tuple[Any, ...]) -> None:
     """Refuses the constant indices that JAX would clamp."""

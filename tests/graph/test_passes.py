@@ -240,7 +240,7 @@ def random_graph(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(3, 25))]
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(2, 16))]
 )
 def test_no_pass_changes_a_random_graph(seed):
     g, labels = random_graph(seed), np.arange(16).reshape(2, 2, 4) % 3

@@ -26,6 +26,10 @@ def two_more_rows(a, b):
     return a[2:] + b.reshape(a.shape[0] - 2, 4)
 
 
+def u_net_skip(x):
+    return ops.ChannelCat(2)(x, ops.UpsampleNearest2d(scale_factor=2)(ops.MaxPool2d(2)(x)))
+
+
 def concat(axis):
     return ops.Concat(axis)
 
@@ -55,6 +59,9 @@ def concat(axis):
         (lambda x: ops.MaskedSelect()(x, x > 0) * 2, [(3, 4)], (None,)),
         (lambda x: x.reshape(x[0, :2].astype("int32")), [(3, 4)], (None, None)),
         (lambda x: ops.Slice()(x, [0], x[0, :1].astype("int32"), [1]), [(3, 4)], (3, None)),
+        (lambda x: x[x[:, 0] > 0], [(3, 4)], (None, 4)),
+        (lambda x: ops.Custom(lambda x: jnp.split(x, 2, 1))(x)[1], [("n", 4)], ("n", 2)),
+        (u_net_skip, [("n", 1, "height", "width")], ("n", 2, "height", "width")),
         (ops.Relu(), [None], None),
         (ops.Custom(two_more_rows), [(None, 4), (None, 4)], (None, 4)),
         (ops.Custom(lambda x, w: x * w * int(x.shape[0])), [("n", 3), (None,)], ("n", 3)),
@@ -79,6 +86,7 @@ def test_shape(build, shapes, expected):
         (lambda x: x.reshape(5), [(2, 3)], r"reshape_0: .*\(2, 3\)"),
         (lambda x: x[2], [(2, 3)], "index_0: .*index 2 is out of bounds"),
         (lambda x: x[:, [0, 3]], [("n", 3)], "index_0: .*index 3 is out of bounds"),
+        (ops.Custom(lambda x: None), [(2,)], "custom_0: .*fn must return an array"),
         (ops.Softmax(2), [(2, 3)], "softmax_0: .*axis 2 is out of bounds"),
     ],
 )

@@ -29,6 +29,20 @@ def test_embedding_skips_padding_and_never_reads_another_row():
     assert pullback(np.ones_like(rows))[0][:, 0].tolist() == [0, 2] + [0] * 198
 
 
+def test_an_embedding_keeps_explicitly_sharded_indices_sharded():
+    table, ids = normal(5, 2), np.int32([4, 0, 1, 1])
+    model = graph_of(lambda ids: ops.Embedding(5, 2)(ids, name="e"), ids).compile()
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+        rows, _ = model.apply({"e.weight": table}, {}, jax.device_put(ids, jax.P("data")))
+    assert rows.sharding.shard_shape(rows.shape) == (1, 2)
+    assert_close(rows, table[ids], 0)
+
+
+def test_log_softmax_keeps_a_result_near_zero():
+    result = run(ops.LogSoftmax(), np.float32([0, -30]))
+    np.testing.assert_allclose(result, [-np.exp(-30), -30], rtol=1e-5)
+
+
 def test_flatten():
     x = normal(2, 3, 4, 5)
     flattens = [ops.Flatten(), ops.Flatten(1, 2), ops.OnnxFlatten(0), ops.OnnxFlatten(-1)]
