@@ -19,8 +19,7 @@ from typing import Any
 from unittest import mock
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs some of the GPU.
-ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +30,7 @@ import pallas_ops
 from benchmarks import cases, timing
 from benchmarks.cases import Case, Function
 
+OUTPUTS = Path(__file__).parents[1] / "outputs"
 ON_GPU = jax.default_backend() == "gpu"
 HEAVY_BYTES = 100 << 20  # On CPU, a case with inputs this large takes seconds for each call.
 
@@ -144,12 +144,13 @@ def measure_scaling(title: str, rows: int, vocab: int, dtype: str) -> dict[str, 
 
 def plot(results: list[dict[str, Any]], device: str, path: Path) -> None:
     """A row for each case, with a mark for each candidate's speed relative to the baseline."""
+    results = [result for result in results if "temporary_bytes" in result]  # Not the scaling.
     figure = Figure(figsize=(12, 2 + 0.25 * len(results)), layout="constrained")
     axes, points = figure.subplots(), {}
     for row, result in enumerate(results):
         seconds = result["seconds"]
         for name in seconds.keys() - {result["baseline"]}:
-            if "=" not in name and not name.endswith("rows"):
+            if "=" not in name:  # The sweeps are in the JSON alone.
                 points.setdefault(name, []).append(
                     (seconds[result["baseline"]] / seconds[name], row)
                 )
@@ -182,7 +183,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="only the cases whose title contains this text")
     parser.add_argument("--shrink", type=int, default=1, help="divide the number of rows by this")
     parser.add_argument("--sweep", action=argparse.BooleanOptionalAction, default=ON_GPU)
-    parser.add_argument("--output", type=Path, default=ROOT / "outputs", help="a folder")
+    parser.add_argument("--output", type=Path, default=OUTPUTS, help="a folder")
     options = parser.parse_args()
     if options.shrink < 1:
         parser.error(f"--shrink is {options.shrink}, but must be at least 1")

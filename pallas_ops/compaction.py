@@ -122,11 +122,11 @@ def _index_type(*lengths: int) -> Iterator[Any]:
 def _count_now(mask: Any, shape: tuple[int, ...], resolved: Resolved) -> int:
     """The true elements of a concrete mask broadcast to `shape`, even while something is traced."""
     if not isinstance(mask, jax.Array):
-        count = np.count_nonzero(mask)
+        count = int(np.count_nonzero(mask))
     else:
         with jax.core.eval_context(), _index_type(mask.size):
             count = int(_count(mask, resolved))
-    return count and int(count) * math.prod(shape) // np.size(mask)
+    return count and count * math.prod(shape) // np.size(mask)
 
 
 @functools.partial(jax.jit, static_argnames="resolved")
@@ -178,7 +178,7 @@ def _masked_scatter(x: Array, mask: Array, source: Array, resolved: Resolved) ->
     return jax.reshard(result, sharding) if x.shape == shape and any(sharding.spec) else result
 
 
-# From here on every operand is a row.
+# From here on every operand is a row. The references pad what they index, which may be empty.
 
 
 def _on_bits(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -200,16 +200,15 @@ def _plain(reference: Callable[..., Array], rows: tuple[Array, Array, Array]) ->
 
 def _reference_select(x: Array, mask: Array, fill: Array, *, size: int) -> Array:
     with _index_type(x.size, size) as index_type:
-        wanted = jnp.arange(1, size + 1, dtype=index_type)
-        reached = jnp.cumsum(mask, dtype=index_type)
-        return jnp.concatenate([x, fill])[jnp.searchsorted(reached, wanted)]
+        origins = jnp.sort(jnp.where(mask, jnp.arange(x.size, dtype=index_type), x.size))[:size]
+        padded = jnp.pad(origins, (0, size - origins.size), constant_values=x.size)
+        return jnp.where(padded < x.size, jnp.pad(x, (0, 1))[padded], fill)
 
 
 def _reference_scatter(x: Array, mask: Array, source: Array) -> Array:
     with _index_type(mask.size, source.size) as index_type:
         ranks = jnp.cumsum(mask, dtype=index_type) - 1
-        own = source.size + jnp.arange(x.size, dtype=index_type)
-        return jnp.concatenate([source, x])[jnp.where(mask & (ranks < source.size), ranks, own)]
+        return jnp.where(mask & (ranks < source.size), jnp.pad(source, (0, 1))[ranks], x)
 
 
 def _run(
@@ -226,6 +225,8 @@ def _run(
         def stacked(*arrays: Array) -> Array:
             batch = jnp.broadcast_shapes(*(x.shape[:-1] for x in arrays))
             lengths = [x.shape[-1] for x in arrays]
+            if 0 in batch:
+                return jnp.zeros((*batch, static.get("size", lengths[1])), arrays[0].dtype)
             matrices = [
                 jnp.broadcast_to(x, (*batch, length)).reshape(-1, length)
                 for x, length in zip(arrays, lengths, strict=True)

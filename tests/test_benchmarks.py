@@ -31,7 +31,7 @@ def test_candidates_take_turns_on_fresh_arguments():
 
 @pytest.mark.exhaustive
 def test_run_writes_times_and_a_plot(tmp_path):
-    options = "--only masked_select --shrink 128 --sweep --output .".split()
+    options = "--only=masked_select", "--shrink=128", "--sweep", "--output=."
     assert "nonzero and gather" in run("run.py", *options, folder=tmp_path)
     [result] = json.loads((tmp_path / "benchmark.json").read_text())["results"]
     assert result["seconds"].keys() >= {"ours", "ours, TILE=4096", "plain XLA", "device copy"}

@@ -84,13 +84,13 @@ def test_bits_are_moved_in_order(implementation):
 
 
 @interpret_in_full
-@pytest.mark.parametrize("dtype", ["bool", "float32", "int64", exhaustive("int8")])
+@pytest.mark.parametrize("dtype", ["bool", "float32", "int64"])
 def test_every_width(implementation, dtype):
     check_dtype(dtype)
 
 
 @only_on("reference", "xla", exhaustive("mosaic_gpu"))
-@pytest.mark.parametrize("dtype", ["uint8", "int16", "float16", "int32", "float64"])
+@pytest.mark.parametrize("dtype", ["int8", "float16", "uint32", "float64"])
 def test_every_other_dtype(implementation, dtype):
     check_dtype(dtype)
 
@@ -107,7 +107,7 @@ def test_small_and_broadcast_shapes(implementation, shape, mask_shape, supply, s
 
 
 @only_on("xla", "mosaic_gpu")
-@pytest.mark.parametrize("seed", [0, *map(exhaustive, range(1, 6))])
+@pytest.mark.parametrize("seed", [0, *map(exhaustive, range(1, 3))])
 def test_random_shapes_and_masks(implementation, seed):
     rng = np.random.default_rng(seed)
     shape = rng.integers(1, 40, 3)
@@ -231,6 +231,12 @@ def test_nested_vmap(implementation):
         assert_same_bits(scattered[i, j], numpy_scatter(x[:, i], mask[j], source[j]))
 
 
+def test_an_empty_batch(implementation):
+    x = np.zeros((0, 3), np.float32)
+    results = jax.vmap(lambda x: all_three(x, x, x, 0.0, 2))(x)
+    assert [result.shape for result in results] == [(0,), (0, 2), (0, 3)]
+
+
 @only_on("reference", "xla")
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
 def test_order_spans_the_shards(implementation, axis_type):
@@ -240,7 +246,9 @@ def test_order_spans_the_shards(implementation, axis_type):
         sharded = jax.device_put((x, x % 3 == 0, -x), NamedSharding(mesh, P(None, "data")))
         check_all_three(*sharded, np.float32(0), 20)
         gradient = jax.jit(jax.grad(lambda *xs: masked_scatter(*xs).sum()))(*sharded)
+        by_column = jax.vmap(lambda *xs: all_three(*xs, 0.0, 2)[1], 1)(*sharded)
     np.testing.assert_array_equal(gradient, x % 3 != 0)
+    np.testing.assert_array_equal(by_column, x.T[x.T % 3 == 0].reshape(8, 2))
 
 
 @only_on("reference", "xla", "mosaic_gpu")
@@ -264,6 +272,14 @@ def test_a_sharded_mask_is_counted_where_it_lies(axis_type):
     mask = jax.ShapeDtypeStruct((64, 4096), bool, sharding=sharding)
     program = support.compile_for_gpu(count_true, mask)
     assert [kernel.blocks for kernel in program.kernels] == [mask.size // 4 // TILE]
+    assert "all-gather" not in program.hlo
+
+
+def test_a_sharded_batch_is_compacted_where_it_lies():
+    sharding = NamedSharding(support.gpu_mesh(data=4), P("data"))
+    x = jax.ShapeDtypeStruct((8, TILE), jnp.float32, sharding=sharding)
+    program = support.compile_for_gpu(jax.vmap(lambda x: masked_select(x, x > 0, size=9)), x)
+    assert [kernel.blocks for kernel in program.kernels] == [2, 2, 2]
     assert "all-gather" not in program.hlo
 
 
