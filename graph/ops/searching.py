@@ -14,7 +14,18 @@ import numpy as np
 from jax import lax
 from numpy.lib.array_utils import normalize_axis_index
 
-from ..op import Array, OnnxNode, OnnxOp, Op, Static, TensorType, Value, canonical, concrete
+from ..op import (
+    Array,
+    MaybeStatic,
+    OnnxNode,
+    OnnxOp,
+    Op,
+    Static,
+    TensorType,
+    Value,
+    canonical,
+    concrete,
+)
 from .common import is_float, scalar
 from .folding import fold
 
@@ -101,12 +112,16 @@ class DataSized(OnnxOp):
             raise ValueError(f"size can't be negative, got {self.size}.")
 
 
+def _with_length(shape: tuple[Any, ...], axis: int, length: int | None) -> tuple[Any, ...]:
+    axis = normalize_axis_index(axis, len(shape))
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
 def _resized(x: TensorType, axis: int | None) -> TensorType:
     """The type of a selection of the slices of `x` along `axis`, or of its elements."""
     if axis is None or x.shape is None:
         return TensorType((None,) if axis is None else None, x.dtype)
-    axis = normalize_axis_index(axis, len(x.shape))
-    return TensorType((*x.shape[:axis], None, *x.shape[axis + 1 :]), x.dtype)
+    return TensorType(_with_length(x.shape, axis, None), x.dtype)
 
 
 class NonZero(DataSized):
@@ -141,15 +156,20 @@ class Compress(DataSized):
         return False  # Only `condition` has to be known, so `x` keeps its gradient.
 
     def infer(self, x: TensorType, condition: TensorType) -> Any:
-        return _resized(x, self.axis) if self.size is None else NotImplemented
+        if self.size is not None or condition.value is not None:
+            return NotImplemented
+        return _resized(x, self.axis)
 
-    def apply(self, x: Array, condition: Array) -> Value:
+    def apply(self, x: Array, condition: MaybeStatic) -> Value:
         if condition.ndim != 1:
             raise ValueError("condition must have one axis")
         x, axis = (x.ravel(), 0) if self.axis is None else (x, self.axis)
+        length = x.shape[normalize_axis_index(axis, x.ndim)]
         if self.size is not None:
-            return jnp.compress(condition, x, axis, size=self.size, fill_value=self.fill_value)
-        kept, length = np.flatnonzero(concrete(condition)), x.shape[axis]
+            kept: Value = jnp.flatnonzero(condition, size=self.size, fill_value=length)
+            filling = jnp.full(_with_length(x.shape, axis, 1), self.fill_value, x.dtype)
+            return jnp.concatenate([x, filling], axis).take(kept, axis, mode="clip")
+        kept = np.flatnonzero(concrete(condition))
         if kept.size and kept[-1] >= length:
             raise ValueError(f"condition selects index {kept[-1]} of a length of {length}")
         return x.take(kept, axis)

@@ -139,6 +139,12 @@ SIZED = {
     "NonZero padded": (ops.NonZero(size=5, fill_value=-1), [[[0, 2, 3, 4, -1]]]),
     "NonZero cut": (ops.NonZero(size=2), [[[0, 2]]]),
     "Compress": (lambda x: ops.Compress(size=3)(x, x > 2), [[5, 5, 0]]),
+    "Compress past the length": (
+        lambda x: ops.Compress(0, size=6, fill_value=9)(x, x > 1),
+        [[5, 5, 2, 9, 9, 9]],
+    ),
+    "Compress of nothing": (lambda x: ops.Compress(size=1)(x[:0], x[:0] > 1), [[0]]),
+    "Compress by a constant": (lambda x: ops.Compress()(x, np.array([False, True])), [[0]]),
     "Unique": (
         ops.Unique(size=5, fill_value=9),
         [[0, 1, 2, 5, 9], [1, 4, 3, 0, 0], [3, 0, 3, 2, 1], [1, 1, 1, 2, 0]],
