@@ -53,16 +53,15 @@ def probe_sizes(attempt: Attempt, inputs: Sequence[Any], op: Op) -> Results | No
     distinct = {tuple(trial.values()): trial for trial in variations}.values()
     trials = [(trial, results) for trial in distinct if (results := run(trial))]
     # One size that can't be varied is forced. Several may only depend on each other.
-    facing = _facing(jax.tree.leaves(inputs))
+    types = jax.tree.leaves(inputs)
+    facing = _facing(types)
     stuck = [
         value
         for size, value in fixed.items()
         if facing.get(size) != value and all(trial[size] == value for trial, _ in trials)
     ]
-    if len(stuck) < 2:
-        return _common(trials, trusted=lambda size: True)
-    given = set(_hints(jax.tree.leaves(inputs), op)) - set(stuck)
-    return _common(trials, trusted=lambda size: not isinstance(size, int) or size in given)
+    trusted = set(_hints(types, op)) - set(stuck) if len(stuck) > 1 else None
+    return _common(trials, [given.shape for given in types], trusted)
 
 
 def probe_values(attempt: Attempt, inputs: Sequence[Any], unknown: list[int]) -> Results | None:
@@ -151,21 +150,30 @@ def _hints(types: list[TensorType], op: Op) -> list[int]:
     return list(dict.fromkeys(n for n in numbers if type(n) is int and n > 0))[:_MOST_HINTS]
 
 
-def _common(trials: list[tuple[Assignment, Results]], trusted: Callable[[Any], bool]) -> Results:
-    """What all trials agree on. A dimension that follows an unknown size is that size."""
+def _common(
+    trials: list[tuple[Assignment, Results]], given: list[Any], trusted: set[int] | None
+) -> Results:
+    """What all trials agree on, for inputs of the shapes `given`: of numbers, only any `trusted`.
+
+    A dimension that follows an unknown size is that size.
+    """
     assignments = [assignment for assignment, _ in trials]
 
-    def dimension(*found: Any) -> Any:
+    def dimension(axis: int, *found: Any) -> Any:
         if len(set(found)) == 1:
-            return found[0] if trusted(found[0]) else _UNKNOWN
-        followed = (s for s in assignments[0] if tuple(a[s] for a in assignments) == found)
-        return next(followed, _UNKNOWN)
+            is_sure = trusted is None or isinstance(found[0], Size) or found[0] in trusted
+            return found[0] if is_sure else _UNKNOWN
+        followed = [s for s in assignments[0] if tuple(a[s] for a in assignments) == found]
+        if len(followed) > 1:  # They were only varied together, so their axis must decide.
+            followed = [s[axis] for s in given if len(s) >= -axis and s[axis] in followed]
+        return followed[0] if followed else _UNKNOWN
 
     def merged(*types: Any) -> TensorType:
         first, shapes = types[0], [t.shape for t in types]
-        if None in shapes or len({len(shape or ()) for shape in shapes}) > 1:
+        if None in shapes or len(set(map(len, shapes))) > 1:
             return TensorType(None, first.dtype)
-        return TensorType(tuple(map(dimension, *shapes)), first.dtype, None, first.weak_type)
+        shape = tuple(map(dimension, range(-len(first.shape), 0), *shapes))
+        return TensorType(shape, first.dtype, weak_type=first.weak_type)
 
     if len({jax.tree.structure(results) for _, results in trials}) > 1:
         return (TensorType(),) * len(trials[0][1])
