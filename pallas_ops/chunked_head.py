@@ -52,7 +52,9 @@ class Products(NamedTuple):
         ).astype(dtype)
 
     def logits(self, head: Head) -> Array:
-        logits = self.contract(f"nh,{self.weight_axes}->nv", head.hidden, head.weight, self.logits_dtype)
+        logits = self.contract(
+            f"nh,{self.weight_axes}->nv", head.hidden, head.weight, self.logits_dtype
+        )
         return logits if head.bias is None else (logits + head.bias).astype(self.logits_dtype)
 
 

@@ -106,7 +106,9 @@ def linear_cross_entropy(
     except ValueError as error:
         raise ValueError(f"{_OP}: precision is {precision!r}. {error}") from None
     axes = "hv" if is_transposed(weight) else "vh"
-    products = Products(compute_dtype, logits_dtype, precision, chunk_size and int(chunk_size), axes)
+    products = Products(
+        compute_dtype, logits_dtype, precision, chunk_size and int(chunk_size), axes
+    )
     dtype = accumulation_dtype(logits_dtype)
     source, vocab = ("hidden", head.hidden.shape), len(head.weight)
     targets = loss_options.read_targets(

@@ -9,7 +9,7 @@ relative to the row's largest score, so that huge logits lose no precision.
 """
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -27,17 +27,22 @@ NO_COLUMN = 2**31 - 1
 class Summary(NamedTuple):
     """A row, or part of one. Fields that the formula has no use for are None."""
 
-    peak: Any  # The largest score; finite even if every class is absent.
+    peak: Any  # The largest score, or one near it; finite even if every class is absent.
     total: Any  # Σ exp(gain · (score − peak))
     target: Any = None  # The label's score, or 0 if the label is elsewhere.
     # For label smoothing, over the classes that are present:
-    count: Any = None  # Σ 1
+    classes: Any = None  # Σ 1
     weight: Any = None  # Σ w, given class weights.
     gap: Any = None  # Σ w · (peak − score)
     # For the statistics:
     surprise: Any = None  # Σ exp(gain · (score − peak)) · (peak − score)
     best: Any = None  # The largest logit, which `tanh` can't round into a tie.
     argmax: Any = None
+
+    def sums(self) -> dict[str, Any]:
+        """The fields that add up over the parts of a row."""
+        names = "total", "target", "classes", "weight", "gap", "surprise"
+        return {name: x for name in names if (x := getattr(self, name)) is not None}
 
 
 class Pullback(NamedTuple):
@@ -133,7 +138,7 @@ class Formula:
         summary = Summary(number, number, number)
         if self.label_smoothing:
             summary = summary._replace(
-                count=number, gap=number, weight=number if weighted else None
+                classes=number, gap=number, weight=number if weighted else None
             )
         if self.stats:
             column = jax.ShapeDtypeStruct(shape, jnp.int32)
@@ -149,9 +154,29 @@ class Formula:
         earlier: Summary | None = None,
     ) -> Summary:
         """Summarises `logits`, together with an `earlier` part of the row. Leaves `target` out."""
+        floor = float(jnp.finfo(logits.dtype).min) if earlier is None else earlier.peak
+        best = along.reduce("max", logits)
+        peak = jnp.maximum(self.score(best), floor)
+        part = self.measure(along, logits, columns, class_weights, peak, best)
+        if earlier is None:
+            return part
+        parts = [self._rebase(along, earlier, peak), part]
+        if self.stats:
+            best = jnp.maximum(earlier.best, best)
+            parts = [x._replace(best=best, argmax=_argmax_if(x, best)) for x in parts]
+        return add_up(parts)
+
+    def measure(
+        self,
+        along: Along,
+        logits: Array,
+        columns: Array | None,
+        class_weights: Array | None,
+        peak: Array,
+        best: Array | None,
+    ) -> Summary:
+        """The summary of `logits` relative to a given peak and, for the statistics, best logit."""
         scores, dtype = self.score(logits), logits.dtype
-        floor = float(jnp.finfo(dtype).min) if earlier is None else earlier.peak
-        peak = jnp.maximum(along.reduce("max", scores), floor)
         below = scores - along.spread(peak)
         mass = along.exp(below, self.gain)
         part = Summary(peak, along.reduce("sum", mass))
@@ -159,29 +184,26 @@ class Formula:
             present = scores != -jnp.inf
             gaps = times(class_weights, _choose(present, -below, 0, dtype))
             part = part._replace(
-                count=along.reduce("sum", _choose(present, 1, 0, dtype)),
+                classes=along.reduce("sum", _choose(present, 1, 0, dtype)),
                 gap=along.reduce("sum", gaps),
             )
             if class_weights is not None:
                 weights = _choose(present, class_weights, 0, dtype)
                 part = part._replace(weight=along.reduce("sum", weights))
-        if self.stats:
-            best = along.reduce("max", logits)
+        if self.stats and best is not None:
             winners = _choose(logits == along.spread(best), columns, NO_COLUMN, jnp.int32)
             part = part._replace(
                 surprise=along.reduce("sum", mass * _finite(-below)),
                 best=best,
                 argmax=along.reduce("min", winners),
             )
-        if earlier is None:
-            return part
-        return _combine(self._rebase(along, earlier, peak), part)
+        return part
 
     def merge(self, across: Along, part: Summary) -> Summary:
         """The summary of a whole row, from the parts that `across` reduces over."""
         peak = across.reduce("max", part.peak)
         part = self._rebase(across, part, peak)
-        whole = part._replace(**{name: across.reduce("sum", x) for name, x in _sums(part).items()})
+        whole = part._replace(**{name: across.reduce("sum", x) for name, x in part.sums().items()})
         if not self.stats:
             return whole
         best = across.reduce("max", part.best)
@@ -210,7 +232,9 @@ class Formula:
         loss = times(label_weight, log_total + times(self.gain, row.peak - row.target))
         if smoothing:
             spread = _class_weight(row) * log_total + times(self.gain, row.gap)
-            loss = smoothing / row.count * spread + ((1 - smoothing) * loss if smoothing < 1 else 0)
+            loss = smoothing / row.classes * spread + (
+                (1 - smoothing) * loss if smoothing < 1 else 0
+            )
         if self.z_loss:
             loss += self.z_loss * jnp.square(self.logsumexp(row))
         return loss
@@ -220,7 +244,7 @@ class Formula:
         hard = times(seed.label_weight, times(1.0 - self.label_smoothing, seed.scale))
         d_log_total, d_gap = hard, None
         if self.label_smoothing:
-            soft = seed.scale * self.label_smoothing / row.count
+            soft = seed.scale * self.label_smoothing / row.classes
             d_log_total, d_gap = hard + soft * _class_weight(row), times(self.gain, soft)
         if self.z_loss:
             d_log_total += seed.scale * (2 * self.z_loss) * self.logsumexp(row)
@@ -251,26 +275,21 @@ class Formula:
 
 
 def _class_weight(part: Summary) -> Array:
-    return part.count if part.weight is None else part.weight
-
-
-def _sums(part: Summary) -> dict[str, Array]:
-    names = "total", "target", "count", "weight", "gap", "surprise"
-    return {name: x for name in names if (x := getattr(part, name)) is not None}
+    return part.classes if part.weight is None else part.weight
 
 
 def _argmax_if(part: Summary, best: Array) -> Array:
     return _choose(part.best == best, part.argmax, NO_COLUMN, jnp.int32)
 
 
-def _combine(first: Summary, second: Summary) -> Summary:
-    """Two parts that are relative to one peak."""
-    both = first._replace(**{name: x + getattr(second, name) for name, x in _sums(first).items()})
-    if first.best is None:
-        return both
-    best = jnp.maximum(first.best, second.best)
-    argmax = jnp.minimum(_argmax_if(first, best), _argmax_if(second, best))
-    return both._replace(best=best, argmax=argmax)
+def add_up(parts: Sequence[Summary]) -> Summary:
+    """Joins parts of a row that are relative to the same peak and best logit."""
+    whole, *others = parts
+    for part in others:
+        whole = whole._replace(**{key: x + getattr(part, key) for key, x in whole.sums().items()})
+        if part.argmax is not None:
+            whole = whole._replace(argmax=jnp.minimum(whole.argmax, part.argmax))
+    return whole
 
 
 def sweep(
