@@ -17,9 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from . import mosaic
+from . import inline, mosaic
 from .mosaic import Ref
-from .threads import _elements, _emit, _vector
 
 
 class Runs(enum.Enum):
@@ -57,17 +56,21 @@ def gather(ref: Ref, index: Array, run: int, runs: Runs) -> Array:
         def load_run(indices: list[Any]) -> list[Any]:
             if runs is Runs.CONSECUTIVE:
                 pointer = memory.pointer(indices[0])
-                return _elements(llvm.load(memory.run_type, pointer, alignment=memory.alignment))
+                return inline.elements(
+                    llvm.load(memory.run_type, pointer, alignment=memory.alignment)
+                )
             if runs is Runs.EQUAL:
                 return [llvm.load(memory.element, memory.pointer(indices[0]))] * run
             return [llvm.load(memory.element, memory.pointer(i)) for i in indices]
 
-        own = [x for register in index.registers for x in load_run(_elements(register))]
+        own = [x for register in index.registers for x in load_run(inline.elements(register))]
         if dtype == jnp.bool:
             return [arith.cmpi(arith.CmpIPredicate.ne, x, mgpu.c(0, x.type)) for x in own]
         return own
 
-    return _emit(emit, [(ref, mosaic.READ_ONLY_REF), _vector(index, run)], index.size, run, dtype)
+    return inline.compute(
+        emit, [(ref, mosaic.READ_ONLY_REF), inline.laid_out(index, run)], index.size, run, dtype
+    )
 
 
 def store_within(ref: Ref, start: Array, index: Array, values: Array, run: int) -> None:

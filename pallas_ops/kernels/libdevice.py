@@ -7,8 +7,7 @@ from jax import Array, lax
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from . import mosaic
-from .threads import _emit, _own, _vector
+from . import inline, mosaic
 
 _SAME_NAME = (
     "acos acosh asin asinh atan atan2 atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 floor fma "
@@ -28,10 +27,10 @@ def call(name: str, *vectors: Array, run: int) -> Array:
     def emit(*arrays: Any) -> list[Any]:
         scalar = arrays[0].mlir_dtype
         _declare(symbol, f"{scalar} ({', '.join([str(scalar)] * len(arrays))})")
-        lanes = zip(*map(_own, arrays), strict=True)
+        lanes = zip(*map(inline.own, arrays), strict=True)
         return [llvm.call(scalar, list(arguments), [], [], callee=symbol) for arguments in lanes]
 
-    return _emit(emit, [_vector(x, run) for x in vectors], size, run, dtype)
+    return inline.compute(emit, [inline.laid_out(x, run) for x in vectors], size, run, dtype)
 
 
 def _declare(symbol: str, signature: str) -> None:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
@@ -19,11 +18,10 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm, memref, scf, vector
 
-from . import mosaic
+from . import inline, mosaic
 from .mosaic import LANES, Index, Ref
 
 WARP = 32
-_SCALAR = plgpu.Layout.WG_SPLAT(())
 _PLAIN = {"max": jnp.maximum, "min": jnp.minimum, "sum": jnp.add}
 
 
@@ -40,19 +38,6 @@ def _exchange(value: Any, distance: int) -> Any:
     return arith.bitcast(value.type, mgpu.utils.shfl_bfly(bits, distance))
 
 
-def _elements(register: Any) -> list[Any]:
-    return [vector.extract(register, [], [i]) for i in range(register.type.shape[0])]
-
-
-def _register(elements: Sequence[Any]) -> Any:
-    return vector.from_elements(ir.VectorType.get((len(elements),), elements[0].type), elements)
-
-
-def _own(values: Any) -> list[Any]:
-    """The elements of a vector that the executing thread holds."""
-    return [x for register in values.registers.flat for x in _elements(register)]
-
-
 def _tree(combine: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
     """Combines pairwise, for a short chain of dependent instructions and little rounding."""
     if len(items) == 1:
@@ -61,44 +46,17 @@ def _tree(combine: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
     return combine(_tree(combine, items[:half]), _tree(combine, items[half:]))
 
 
-def _emit(
-    emit: Callable[..., Sequence[Any]],
-    arguments: Sequence[tuple[Any, Any]],
-    size: int | None,
-    run: int,
-    dtype: DTypeLike,
-) -> Array:
-    """Inlines `emit`, which returns a thread's own elements of a vector, or of a scalar.
-
-    `arguments` pairs each value with its layout. A `size` of None stands for a scalar.
-    """
-    layout = _SCALAR if size is None else mosaic.layout(size, run)
-    result = plgpu.ShapeDtypeStruct(() if size is None else (size,), dtype, layout=layout)
-
-    @plgpu.inline_mgpu(arg_types=tuple(kind for _, kind in arguments), return_type=result)
-    def inlined(_: Any, *values: Any) -> Any:
-        own = emit(*values)
-        registers = np.empty(() if size is None else len(own) // run, object)
-        for i, index in enumerate(np.ndindex(registers.shape)):
-            registers[index] = own[0] if size is None else _register(own[i * run : (i + 1) * run])
-        return mgpu.FragmentedArray(
-            _registers=registers, _layout=layout.to_mgpu(), _is_signed=mgpu.utils.is_signed(dtype)
-        )
-
-    return inlined(*(value for value, _ in arguments))
-
-
-def _vector(values: Array, run: int) -> tuple[Array, Any]:
-    return values, mosaic.layout(values.size, run)
-
-
 def fold(op: str, values: Array, run: int) -> Array:
     """The "max", "min" or "sum" of each thread's own elements, as a thread vector."""
     if mosaic.interpreting():
         return getattr(jnp, op)(values.reshape(-1, LANES, run), axis=(0, 2))
     combine = _instruction(op, values.dtype)
-    return _emit(
-        lambda x: [_tree(combine, _own(x))], [_vector(values, run)], LANES, 1, values.dtype
+    return inline.compute(
+        lambda x: [_tree(combine, inline.own(x))],
+        [inline.laid_out(values, run)],
+        LANES,
+        1,
+        values.dtype,
     )
 
 
@@ -106,7 +64,13 @@ def spread(values: Array, size: int, run: int) -> Array:
     """A vector of `size` in which each thread repeats its element of a thread vector."""
     if mosaic.interpreting():
         return jnp.broadcast_to(values[:, None], (size // (LANES * run), LANES, run)).reshape(size)
-    return _emit(lambda x: _own(x) * (size // LANES), [_vector(values, 1)], size, run, values.dtype)
+    return inline.compute(
+        lambda x: inline.own(x) * (size // LANES),
+        [inline.laid_out(values, 1)],
+        size,
+        run,
+        values.dtype,
+    )
 
 
 def own_positions(size: int, run: int) -> Array:
@@ -117,7 +81,7 @@ def own_positions(size: int, run: int) -> Array:
     def emit() -> list[Any]:
         return [mgpu.c(i % run, ir.IntegerType.get_signless(32)) for i in range(size // LANES)]
 
-    return _emit(emit, [], size, run, jnp.int32)
+    return inline.compute(emit, [], size, run, jnp.int32)
 
 
 def exp2(values: Array, run: int) -> Array:
@@ -129,9 +93,12 @@ def exp2(values: Array, run: int) -> Array:
         return lax.exp2(values)
 
     def emit(x: Any) -> list[Any]:
-        return [llvm.inline_asm(e.type, [e], "ex2.approx.ftz.f32 $0, $1;", "=f,f") for e in _own(x)]
+        return [
+            llvm.inline_asm(e.type, [e], "ex2.approx.ftz.f32 $0, $1;", "=f,f")
+            for e in inline.own(x)
+        ]
 
-    return _emit(emit, [_vector(values, run)], values.size, run, values.dtype)
+    return inline.compute(emit, [inline.laid_out(values, run)], values.size, run, values.dtype)
 
 
 class Window(NamedTuple):
@@ -157,7 +124,7 @@ class Window(NamedTuple):
 
     def scalars(self) -> list[tuple[Array, Any]]:
         runs = self.size // self.run if self.runs is None else self.runs
-        return [(jnp.asarray(x, jnp.int32), _SCALAR) for x in (self.row, self.column, runs)]
+        return [(jnp.asarray(x, jnp.int32), inline.SCALAR) for x in (self.row, self.column, runs)]
 
     def emit_runs(self, ref: Ref, *scalars: Any) -> list[tuple[Any, list[Any]]]:
         """For each run of the executing thread: whether it exists, and where its accesses start."""
@@ -219,7 +186,7 @@ def load(ref: Ref, window: Window, fill: float = 0, wanted: Array | None = None)
         access = ir.VectorType.get((window.access_length(ref),), element)
         own = []
         for exists, starts in window.emit_runs(ref, row, column, runs):
-            for flag in (_own(x)[0] for x in mask):
+            for flag in (inline.own(x)[0] for x in mask):
                 is_set = arith.cmpi(arith.CmpIPredicate.ne, flag, mgpu.c(0, flag.type))
                 exists = arith.andi(exists, is_set)
             branch = scf.IfOp(exists, [access] * len(starts), has_else=True)
@@ -227,11 +194,13 @@ def load(ref: Ref, window: Window, fill: float = 0, wanted: Array | None = None)
                 scf.yield_([vector.load(access, memory, [start]) for start in starts])
             with ir.InsertionPoint(branch.else_block):
                 scf.yield_([vector.broadcast(access, mgpu.c(fill, element))] * len(starts))
-            own += [x for result in branch.results for x in _elements(result)]
+            own += [x for result in branch.results for x in inline.elements(result)]
         return own
 
-    masks = [] if wanted is None else [_vector(wanted, 1)]
-    return _emit(emit, [(ref, mosaic.READ_ONLY_REF), *window.scalars(), *masks], size, run, dtype)
+    masks = [] if wanted is None else [inline.laid_out(wanted, 1)]
+    return inline.compute(
+        emit, [(ref, mosaic.READ_ONLY_REF), *window.scalars(), *masks], size, run, dtype
+    )
 
 
 def store(ref: Ref, window: Window, values: Array) -> None:
@@ -246,15 +215,15 @@ def store(ref: Ref, window: Window, values: Array) -> None:
 
         _interpret_runs(ref, window, write, None)
         return
-    arguments = [(ref, plgpu.RefType()), _vector(values, window.run), *window.scalars()]
+    arguments = [(ref, plgpu.RefType()), inline.laid_out(values, window.run), *window.scalars()]
 
     @plgpu.inline_mgpu(arg_types=tuple(kind for _, kind in arguments))
     def emit(_: Any, memory: Any, values: Any, *scalars: Any) -> None:
-        own, length = iter(_own(values)), window.access_length(ref)
+        own, length = iter(inline.own(values)), window.access_length(ref)
         for exists, starts in window.emit_runs(ref, *scalars):
             with mgpu.when(exists):
                 for start in starts:
-                    vector.store(_register([next(own) for _ in range(length)]), memory, [start])
+                    vector.store(inline.pack([next(own) for _ in range(length)]), memory, [start])
 
     emit(*(value for value, _ in arguments))
 
@@ -304,7 +273,7 @@ class Block:
         combine = _instruction(op, values.dtype)
 
         def emit(memory: Any, values: Any) -> list[Any]:
-            [value], index = _own(values), ir.IndexType.get()
+            [value], index = inline.own(values), ir.IndexType.get()
             for distance in 16, 8, 4, 2, 1:
                 value = combine(value, _exchange(value, distance))
             warp = arith.index_cast(index, mgpu.warp_idx(sync=False))
@@ -313,7 +282,11 @@ class Block:
             gpu.barrier()
             everyone = ir.VectorType.get((warps,), value.type)
             return [
-                _tree(combine, _elements(vector.load(everyone, memory, [mgpu.c(first, index)])))
+                _tree(
+                    combine, inline.elements(vector.load(everyone, memory, [mgpu.c(first, index)]))
+                )
             ]
 
-        return _emit(emit, [(partials, plgpu.RefType()), _vector(values, 1)], None, 1, values.dtype)
+        return inline.compute(
+            emit, [(partials, plgpu.RefType()), inline.laid_out(values, 1)], None, 1, values.dtype
+        )

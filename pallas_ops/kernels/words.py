@@ -17,9 +17,9 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm
 
-from . import mosaic
+from . import inline, mosaic
 from .mosaic import ACCESS_BYTES, LANES, READ_ONLY_REF, Ref
-from .threads import _SCALAR, WARP, _elements, _emit, _own, _register, _vector
+from .threads import WARP
 
 WARPS = LANES // WARP
 
@@ -61,13 +61,15 @@ class _Pointer:
     def load(self, index: Any, count: int = 1) -> list[Any]:
         """`count` words in one aligned access."""
         kind, alignment = ir.VectorType.get((count,), self._stored), count * self._bytes
-        stored = _elements(llvm.load(kind, self._at(index), alignment=min(alignment, ACCESS_BYTES)))
+        stored = inline.elements(
+            llvm.load(kind, self._at(index), alignment=min(alignment, ACCESS_BYTES))
+        )
         return stored if self._bytes >= 4 else [arith.extui(self._word, x) for x in stored]
 
     def store(self, index: Any, words: Sequence[Any]) -> None:
         stored = words if self._bytes >= 4 else [arith.trunci(self._stored, x) for x in words]
         alignment = min(len(words) * self._bytes, ACCESS_BYTES)
-        llvm.store(_register(stored), self._at(index), alignment=alignment)
+        llvm.store(inline.pack(stored), self._at(index), alignment=alignment)
 
 
 def _run_starts(size: int, run: int) -> list[Any]:
@@ -85,7 +87,9 @@ def load(ref: Ref, start: Array, size: int, run: int) -> Array:
         pointer = _Pointer(memory, ref.dtype, start)
         return [word for at in _run_starts(size, run) for word in pointer.load(at, run)]
 
-    return _emit(emit, [(ref, READ_ONLY_REF), (start, _SCALAR)], size, run, word_type(ref.dtype))
+    return inline.compute(
+        emit, [(ref, READ_ONLY_REF), (start, inline.SCALAR)], size, run, word_type(ref.dtype)
+    )
 
 
 def gather(ref: Ref, start: Array, positions: Array, run: int) -> Array:
@@ -95,10 +99,10 @@ def gather(ref: Ref, start: Array, positions: Array, run: int) -> Array:
 
     def emit(memory: Any, start: Any, positions: Any) -> list[Any]:
         pointer = _Pointer(memory, ref.dtype, start)
-        return [word for at in _own(positions) for word in pointer.load(at)]
+        return [word for at in inline.own(positions) for word in pointer.load(at)]
 
-    arguments = [(ref, READ_ONLY_REF), (start, _SCALAR), _vector(positions, run)]
-    return _emit(emit, arguments, positions.size, run, word_type(ref.dtype))
+    arguments = [(ref, READ_ONLY_REF), (start, inline.SCALAR), inline.laid_out(positions, run)]
+    return inline.compute(emit, arguments, positions.size, run, word_type(ref.dtype))
 
 
 def store(ref: Ref, start: Array, words: Array, run: int) -> None:
@@ -107,9 +111,9 @@ def store(ref: Ref, start: Array, words: Array, run: int) -> None:
         ref[pl.ds(start, words.size)] = _from_words(words, ref.dtype)
         return
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _SCALAR, mosaic.layout(words.size, run)))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), inline.SCALAR, mosaic.layout(words.size, run)))
     def emit(_: Any, memory: Any, start: Any, vector: Any) -> None:
-        pointer, own = _Pointer(memory, ref.dtype, start), _own(vector)
+        pointer, own = _Pointer(memory, ref.dtype, start), inline.own(vector)
         for i, at in enumerate(_run_starts(words.size, run)):
             pointer.store(at, own[i * run : (i + 1) * run])
 
@@ -127,13 +131,13 @@ def store_prefix(ref: Ref, start: Array, words: Array, run: int, count: Array) -
         mosaic.loop(0, count // piece, lambda i: write(i * piece, piece))
         mosaic.loop(count - count % piece, count, lambda at: write(at, 1))
         return
-    kinds = plgpu.RefType(), _SCALAR, mosaic.layout(words.size, run), _SCALAR
+    kinds = plgpu.RefType(), inline.SCALAR, mosaic.layout(words.size, run), inline.SCALAR
 
     @plgpu.inline_mgpu(arg_types=kinds)
     def emit(_: Any, memory: Any, start: Any, vector: Any, count: Any) -> None:
         pointer = _Pointer(memory, ref.dtype, start)
         places = itertools.product(_run_starts(words.size, run), range(run))
-        for (first, step), word in zip(places, _own(vector), strict=True):
+        for (first, step), word in zip(places, inline.own(vector), strict=True):
             at = arith.addi(first, _int32(step))
             with mgpu.when(arith.cmpi(arith.CmpIPredicate.slt, at, count.registers.item())):
                 pointer.store(at, [word])
@@ -148,13 +152,17 @@ def permute(words: Array, positions: Array, run: int, scratch: Ref) -> Array:
 
     def emit(memory: Any, vector: Any, positions: Any) -> list[Any]:
         pointer = _Pointer(memory, words.dtype)
-        for at, word in zip(_own(positions), _own(vector), strict=True):
+        for at, word in zip(inline.own(positions), inline.own(vector), strict=True):
             pointer.store(at, [word])
         gpu.barrier()
         return [word for at in _run_starts(words.size, 1) for word in pointer.load(at)]
 
-    arguments = [(scratch, plgpu.RefType()), _vector(words, run), _vector(positions, run)]
-    return _emit(emit, arguments, words.size, 1, words.dtype)
+    arguments = [
+        (scratch, plgpu.RefType()),
+        inline.laid_out(words, run),
+        inline.laid_out(positions, run),
+    ]
+    return inline.compute(emit, arguments, words.size, 1, words.dtype)
 
 
 def sum_scratch(size: int, run: int) -> Any:
@@ -176,7 +184,7 @@ def exclusive_sum(values: Array, run: int, scratch: Ref) -> Array:
         return lax.cumsum(values) - values
 
     def emit(memory: Any, vector: Any) -> list[Any]:
-        totals, own, thread = _Pointer(memory, values.dtype), _own(vector), mgpu.thread_idx()
+        totals, own, thread = _Pointer(memory, values.dtype), inline.own(vector), mgpu.thread_idx()
         lane, warp = arith.remui(thread, _int32(WARP)), arith.divui(thread, _int32(WARP))
         within_warp = []
         for i in range(len(own) // run):
@@ -197,5 +205,5 @@ def exclusive_sum(values: Array, run: int, scratch: Ref) -> Array:
             result += [arith.addi(before, x) for x in sums]
         return result
 
-    arguments = [(scratch, plgpu.RefType()), _vector(values, run)]
-    return _emit(emit, arguments, values.size, run, values.dtype)
+    arguments = [(scratch, plgpu.RefType()), inline.laid_out(values, run)]
+    return inline.compute(emit, arguments, values.size, run, values.dtype)
