@@ -160,20 +160,21 @@ def _linear_cross_entropy(
     targets: Targets,
     denominator: Array | None,
 ) -> tuple[Array, Any]:
-    if denominator is None:
-        denominator = (
-            targets.shares.sum() if reduction == "mean" else jnp.ones((), targets.shares.dtype)
-        )
+    divisor = targets.shares.sum() if denominator is None else denominator
     # A float16 gradient underflows unless the caller's loss scale, the cotangent, comes first.
     half = jnp.float16 in (head.hidden.dtype, products.compute_dtype, products.logits_dtype)
     if reduction == "none" or half or settings.implementation == "reference":
         losses, stats = _on_each_shard(_row_losses, settings, products, head, targets)
-        return loss_rows.reduce_rows(losses, reduction, denominator), stats
-    # Dividing first leaves the usual cotangent at 1, so that it rounds no gradient a second time.
-    fixed = lax.stop_gradient(denominator)
-    targets = targets._replace(row_weights=loss_rows.divide(targets.row_weights, fixed))
+        return loss_rows.reduce_rows(losses, reduction, divisor), stats
+    # Dividing first leaves the usual cotangent a constant 1, which costs no pass and no rounding.
+    fixed = lax.stop_gradient(divisor)
+    if reduction == "mean":
+        targets = targets._replace(row_weights=loss_rows.divide(targets.row_weights, fixed))
     totals, stats = _on_each_shard(_total_loss, settings, products, head, targets)
-    return loss_rows.divide(totals.sum(), loss_rows.divide(denominator, fixed)), stats
+    if denominator is None:
+        return totals.sum(), stats
+    one = loss_rows.divide(denominator, fixed)  # Gives the caller's denominator its gradient.
+    return loss_rows.divide(totals.sum(), one), stats
 
 
 def _on_each_shard(
