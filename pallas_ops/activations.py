@@ -32,8 +32,8 @@ def _activation(
     [x], dtype = promote(op, {"x": x})
     check(op, {"x": x, **options})
     values = list(options.values())
-    if not keeps_integers or any(is_float(jnp.result_type(value)) for value in values):
-        dtype = float_type(dtype)
+    if not is_float(dtype):
+        dtype = jnp.result_type(x, *values) if keeps_integers else float_type(dtype)
     if not all(isinstance(value, numbers.Real) for value in values):
         return apply(op, Rounded(function, dtype), x, *values, implementation=implementation)
     if is_float(dtype):
@@ -86,7 +86,7 @@ def _hardshrink(x: Array, lambd: ArrayLike) -> Array:
     return jnp.where(jnp.abs(x) <= lambd, 0, x)
 
 
-def _softshrink(x: Array, lambd: ArrayLike) -> Array:
+def _softshrink(x: Array, lambd: Array | float) -> Array:
     return x - jnp.where(x > lambd, lambd, jnp.where(x < -lambd, -lambd, x))
 
 

@@ -63,11 +63,11 @@ _pow = with_slopes(
 
 def pow(a: ArrayLike, b: ArrayLike, *, implementation: Implementation | None = None) -> Array:
     """`a ** b`, as `jnp.power`. A Python `int` exponent is computed by multiplication."""
+    (base, exponent), dtype = promote("pow", {"a": a, "b": b})
     if type(b) is not int:
-        if getattr(b, "weak_type", False) and not is_float(jnp.result_type(b)):
-            b = jnp.asarray(b, jnp.result_type(b))  # A half type would round 257 to an even 256.
-        return _arithmetic("pow", _pow, implementation, a=a, b=b)
-    (base, _), dtype = promote("pow", {"a": a, "b": b})
+        if not is_float(jnp.result_type(b)):
+            exponent = b  # Promotion to a half type would round a weak 257 to an even 256.
+        return apply("pow", Rounded(_pow, dtype), base, exponent, implementation=implementation)
     if b < 0 and not is_float(dtype):
         raise ValueError(f"pow: b is {b}, but a has dtype {dtype}, which has no negative powers.")
     return apply("pow", Rounded(lax.integer_pow, dtype, (b,)), base, implementation=implementation)

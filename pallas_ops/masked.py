@@ -29,8 +29,8 @@ def _selector(dtype: np.dtype) -> Callable[[Array, Array, Array], Array]:
     @jax.custom_jvp
     def select_halves(mask: Array, x: Array, y: Array) -> Array:
         # On CPU, XLA selects bfloat16 by way of float32, and so drops NaN payloads.
-        bits = (lax.bitcast_convert_type(z.astype(dtype), jnp.uint16) for z in (x, y))
-        return lax.bitcast_convert_type(jnp.where(mask, *bits), dtype)
+        x, y = (lax.bitcast_convert_type(z.astype(dtype), jnp.uint16) for z in (x, y))
+        return lax.bitcast_convert_type(jnp.where(mask, x, y), dtype)
 
     @select_halves.defjvp
     def _(operands: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:

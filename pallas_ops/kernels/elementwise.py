@@ -116,7 +116,7 @@ def launch(
     size = math.prod(shape)
     if size == 0:
         return [jnp.zeros(shape, x.dtype) for x in results]
-    streamed = [*results, *(x for x in inputs.values() if x.size == size)]
+    streamed = [*results, *(value for value, x in inputs.items() if x.size == size)]
     run = max(mosaic.run_length(x.dtype) for x in streamed)
     tile = LANES * min(RUNS_PER_THREAD * run, MAX_ELEMENTS_PER_THREAD)
     tiles, rest = divmod(size, tile)

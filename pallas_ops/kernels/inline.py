@@ -41,7 +41,7 @@ def compute(
     `arguments` pairs each value with its layout. A `size` of None stands for a scalar.
     """
     layout = SCALAR if size is None else mosaic.layout(size, run)
-    result = plgpu.ShapeDtypeStruct(() if size is None else (size,), dtype, layout=layout)
+    result = plgpu.ShapeDtypeStruct(() if size is None else (size,), np.dtype(dtype), layout=layout)
 
     @plgpu.inline_mgpu(arg_types=tuple(kind for _, kind in arguments), return_type=result)
     def inlined(_: Any, *values: Any) -> Any:

@@ -96,7 +96,8 @@ class Program:
             values[variable] = self._constant(const, variable.aval.dtype)
 
         def read(x: Any) -> Value:
-            return self._constant(x.val, x.aval.dtype) if isinstance(x, Literal) else values[x]
+            dtype = x.aval.dtype
+            return self._constant(x.val, dtype) if isinstance(x, Literal) else values[x]
 
         for equation in jaxpr.eqns:
             results = self._equation(equation, [read(x) for x in equation.invars])
@@ -119,7 +120,7 @@ class Program:
         elif name == "integer_pow" and params["y"] == 0:
             return [self._constant(1, results[0].dtype)]
         elif name == "convert_element_type":
-            return [self._convert(*operands, dtype=results[0].dtype)]
+            return [self._convert(operands[0], results[0].dtype)]
         else:
             key = primitives.PARAMETERS.get(name)
             parameters = (params[key],) if key else ()

@@ -1,5 +1,6 @@
 """Every elementwise op, with its value and slopes in NumPy, and the error that it is allowed."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -8,7 +9,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import expit, ndtr
+from scipy.special import expit, log_ndtr, ndtr
 
 import pallas_ops
 
@@ -58,8 +59,14 @@ def with_gradients(function):
     return both
 
 
-def x64_for(*dtypes):
-    return jax.enable_x64(any(jnp.dtype(dtype).itemsize == 8 for dtype in dtypes))
+@contextlib.contextmanager
+def x64_for(dtype):
+    """Sets the global flag, which the interpreter's threads see too, if `dtype` needs it."""
+    jax.config.update("jax_enable_x64", jnp.dtype(dtype).itemsize == 8)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_x64", False)
 
 
 def samples(dtype, arity, subnormals=True):
@@ -297,7 +304,7 @@ ACTIVATIONS = [
     ),
     _gated(
         "gelu",
-        ndtr,
+        lambda x: np.where(x < -37, np.exp(log_ndtr(x)), ndtr(x)),  # `ndtr` has no subnormals.
         lambda x: np.exp(-x * x / 2) / np.sqrt(2 * np.pi),
         sensitivity=lambda x: 1 + np.clip(x, -40, 0) ** 2,
     ),

@@ -187,10 +187,16 @@ def test_nested_vmap_over_any_axes(implementation):
     np.testing.assert_array_equal(db, a.sum(-1))
 
 
+@pytest.mark.exhaustive
+def test_nested_vmap_past_the_limit_of_a_second_grid_axis(implementation):
+    a, b = whole_numbers(np.random.default_rng(0), (2, 2, 70000, 8), BF16)
+    np.testing.assert_array_equal(jax.jit(jax.vmap(jax.vmap(pallas_ops.mul)))(a, b), a * b)
+
+
 def test_grad_of_vmap_with_a_shared_operand(implementation):
-    a, b = whole_numbers(np.random.default_rng(0), (3, 4)), np.float32([1, 2, 3, 4])
+    a, b = np.ones((1024, 2), BF16), np.array([1, 2], BF16)  # A bfloat16 sum would stall at 256.
     _, (da, db) = jax.jit(with_gradients(jax.vmap(pallas_ops.mul, (0, None))))(a, b)
-    np.testing.assert_equal(jax.device_get((da, db)), (np.tile(b, (3, 1)), a.sum(0)))
+    np.testing.assert_equal(jax.device_get((da, db)), (np.tile(b, (1024, 1)), [1024, 1024]))
 
 
 def test_scan_and_eager_grad(implementation):

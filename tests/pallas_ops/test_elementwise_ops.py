@@ -214,6 +214,11 @@ def test_options_may_be_arrays_with_gradients(implementation):
     np.testing.assert_array_equal(gradient, np.array([-6, -1], np.float32), strict=True)
 
 
+def test_integer_options_promote_and_do_not_wrap():
+    got = pallas_ops.threshold(np.int8([1, 100]), np.int32([300, 0]), 7)
+    np.testing.assert_array_equal(got, np.int32([7, 100]), strict=True)
+
+
 def test_options_that_compare_equal_do_not_share_a_trace():
     assert [np.signbit(pallas_ops.threshold(-1.0, 0, zero)) for zero in (0.0, -0.0)] == [0, 1]
 
