@@ -186,4 +186,5 @@ def main(argv: list[str] | None = None) -> list[float]:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="replace")  # A sample can hold any character.
     main()

@@ -29,8 +29,11 @@ def apply_op(op: Op, inputs: Sequence[Value], context: Context) -> Any:
     roles = [schema.role(position) for position in range(len(inputs))]
     values = [_static(x) if r is Role.STATIC else x for x, r in zip(inputs, roles, strict=True)]
     if op.runs_on_host:
+        arrays = jax.tree.map(concrete, values)
+        if op.differentiable and any(isinstance(x, jax.core.Tracer) for x in values):
+            raise ValueError("runs on the host, so it has no gradient; set differentiable = False")
         # As device arrays, the results don't make later stretches compile again for each value.
-        return jax.tree.map(to_device, op.apply(*jax.tree.map(concrete, values), **options))
+        return jax.tree.map(to_device, op.apply(*arrays, **options))
     data = [x for x, role in zip(values, roles, strict=True) if role is not Role.SHAPE_ONLY]
     leaves = jax.tree.leaves(data)
     if op.folds and all(map(_can_fold, leaves)):

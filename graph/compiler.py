@@ -182,6 +182,10 @@ class Model:
             raise ValueError("\n  ".join(["The weights do not fit the model:", *problems]))
         context = Context(training, self.implementation, model_key=key)
         run = Evaluation(self._schedule, context, weights, _thaw(frozen))
+        # Under the user's `jit` they are literals again, which XLA would spend seconds folding.
+        for edge in self._constants():
+            if isinstance(value := run.values.get(edge), jax.Array):
+                run.values[edge] = jax.lax.optimization_barrier(value)
         stop = start
         for node in self._schedule.steps[start:]:
             if not all(map(run.has, node.inputs)):

@@ -44,8 +44,8 @@ from .arithmetic import (
     pow,
     sub,
 )
-from .cross_entropy import cross_entropy, cross_entropy_and_grad
 from .compaction import count_true, masked_scatter, masked_select
+from .cross_entropy import cross_entropy, cross_entropy_and_grad
 from .dispatch import Implementation, default_implementation
 from .elementwise import elementwise
 from .linear_cross_entropy import linear_cross_entropy

@@ -210,8 +210,9 @@ def _summarise_forward(settings: Settings, *operands: Any) -> tuple[Summary, Any
 
 
 def _summarise_backward(settings: Settings, saved: Any, cotangent: Summary) -> Any:
-    operands, summary = saved
-    return _sweep(settings, *operands, loss_rows.pullback_of(summary, cotangent))[1], None, None
+    (logits, labels, table), summary = saved
+    pullback = loss_rows.pullback_of(summary, cotangent)
+    return _sweep(settings, logits, labels, table, pullback)[1], None, None
 
 
 _summarise.defvjp(_summarise_forward, _summarise_backward)

@@ -283,7 +283,7 @@ def _wanted(perturbed: Head) -> Head:
     return Head(*(x is not None for x in perturbed))
 
 
-def _materialise(cotangent: Any, like: Array | None) -> Array | None:
+def _materialise(cotangent: Any, like: Any) -> Any:
     return jnp.zeros_like(like) if isinstance(cotangent, SymbolicZero) else cotangent
 
 

@@ -1,6 +1,5 @@
 """The steps between logits and a loss that `cross_entropy` and `linear_cross_entropy` share."""
 
-import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -111,7 +110,7 @@ class Placement(NamedTuple):
             return None
         mesh = next(sharding.mesh for sharding in shardings if not sharding.mesh.empty)
         rows = shardings[0].spec[: by_row.ndim - 1]
-        taken = functools.reduce(tuple.__add__, map(mesh_axes, rows), ())
+        taken = {name for entry in rows for name in mesh_axes(entry)}
         vocab = tuple(x for x in mesh_axes(shardings[1].spec[class_axis]) if x not in taken)
         return cls(mesh, PartitionSpec(*rows), vocab or None)
 

@@ -71,10 +71,10 @@ def by_rows(
             axes, which it lacks, and is added up across devices.
     """
     leaves, structure = jax.tree.flatten(tuple(operands))
-    result_structures = []
+    result_structures: list[Any] = []
 
     def local(*arrays: Array) -> tuple[list[Array], list[Array]]:
-        result = function(*structure.unflatten(arrays))
+        result = function(*jax.tree.unflatten(structure, arrays))
         flat = [jax.tree.flatten(part) for part in (result if sums else (result, None))]
         result_structures[:] = [tree for _, tree in flat]
         return vary_over(varying_axes(arrays), (flat[0][0], flat[1][0]))

@@ -57,7 +57,7 @@ def read_model(source: Source) -> ModelFile:
         if isinstance(source, onnx.ModelProto):
             proto = source
         else:
-            proto = _parse(source if isinstance(source, bytes) else Path(source).read_bytes(), path)
+            proto = _parse(source if isinstance(source, bytes) else Path(source).read_bytes())
         model = _deserialize(proto)
     except _Unreadable as error:
         raise OnnxError(f"can't read {describe(source)}", [str(error)]) from None
@@ -74,7 +74,7 @@ def to_array(tensor: Any) -> np.ndarray:
     return tensor.numpy()
 
 
-def _parse(data: bytes, path: Path | None) -> onnx.ModelProto:
+def _parse(data: bytes) -> onnx.ModelProto:
     if not data:
         raise _Unreadable("the file is empty")
     if data.startswith(_LFS_POINTER):

@@ -11,8 +11,9 @@ import onnx_ir as ir
 
 from .. import ops
 from ..application import as_tuple
-from ..ir import Graph, sort_topologically
+from ..ir import Graph
 from ..op import OnnxNode
+from ..ordering import sort_topologically
 from ..tensor import Edge, Tensor
 from ..values import is_float
 from .errors import MAX_CONSTANT_BYTES, MAX_SUBGRAPH_DEPTH, OnnxError, Unsupported
@@ -124,8 +125,10 @@ class _Recorder:
         return tensor
 
     def _read(self, value: ir.Value | None, scope: _Scope) -> Tensor | None:
-        if value is None or value in scope.values:
-            return value and scope.values[value]
+        if value is None:
+            return None
+        if value in scope.values:
+            return scope.values[value]
         if not value.is_initializer():
             raise ValueError(f"nothing produces {value.name!r}")
         # Of a subgraph in a function, so it has no one name in the model.

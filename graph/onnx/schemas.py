@@ -73,7 +73,7 @@ def check_node(
     for formal, value in zip(schema.inputs, inputs, strict=False):
         if value is None and formal.option == OpSchema.FormalParameterOption.Single:
             raise ValueError(f"it needs the input {formal.name}")
-    formals = schema.attributes
+    formals: Mapping[str, Any] = schema.attributes
     for name, attribute in attributes.items():
         if name not in formals:
             raise ValueError(f"it has the unknown attribute {name!r}")

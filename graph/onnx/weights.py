@@ -44,7 +44,8 @@ def place_by_type(array: np.ndarray) -> Place:
 
 def places_by_use(graph: Graph) -> dict[str, Place]:
     """The parameters of `graph` that their readers show to be statistics or constants."""
-    statistics, constants = [], [graph.nodes[index] for index in shape_deciding(graph)]
+    statistics: list[Node] = []
+    constants = [graph.nodes[index] for index in shape_deciding(graph)]
     for node in _all_nodes(graph):
         statistics += (_origin(node.graph, e) for e in edges_with_role(node, Role.STATISTIC))
         constants += (_origin(node.graph, e) for e in edges_with_role(node, Role.FIXED))

@@ -8,8 +8,8 @@ from .attention import *
 from .blocks import *
 from .casts import *
 from .classical import *
-from .control_flow import *
 from .composite import *
+from .control_flow import *
 from .convolution import *
 from .creation import *
 from .cross_entropy import *

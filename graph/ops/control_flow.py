@@ -89,12 +89,12 @@ class Loop(OnnxOp):
             return again, results[: len(values)], results[len(values) :]
 
         staged, stacked_types = _stage(step, jnp.zeros((), int), list(carried))
-        if staged is None or (stacked_types and stops_early):
+        if staged is None or (stacked_types and (stops_early or limit is None)):
             return _unrolled_loop(step, limit, going, list(carried), stacked_types)
         values = to_device(list(carried))
         if stacked_types:  # The number of steps is a dimension of the results.
             limit, going = (x if is_static(x) else concrete(x) for x in (limit, going))
-        if not is_static(limit):
+        if limit is None or not is_static(limit):
             return _while_loop(staged, limit, going, values)
         steps = jax.core.max_dim(limit.item(), 0)
         if not stops_early and is_static(going):
@@ -102,9 +102,7 @@ class Loop(OnnxOp):
             values, stacked = lax.scan(lambda values, i: staged(i, values)[1:], values, indices)
             return *values, *stacked
         if isinstance(steps, int) and steps > _MAX_MASKED_STEPS:
-            return _while_loop(
-                staged, min(steps, jnp.iinfo(jnp.result_type(int)).max), going, values
-            )
+            return _while_loop(staged, min(steps, np.iinfo(canonical(int)).max), going, values)
         return _masked_loop(staged, steps, going, values)
 
 
@@ -155,7 +153,7 @@ class Scan(OnnxOp):
                 state,
                 stacked_types,
             )
-            state, ys = list(results[: len(state)]), results[len(state) :]
+            state, ys = list(results[: len(state)]), list(results[len(state) :])
         else:
             items = (jnp.arange(length), xs)
             state, ys = lax.scan(lambda state, item: staged(item, state)[1:], state, items)

@@ -11,6 +11,12 @@ from ..op import STRING, OnnxOp, Op, TensorType
 
 __all__ = ["RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"]
 
+_CASE_CHANGES: dict[str, Callable[[str], str]] = {
+    "NONE": str,
+    "LOWER": str.lower,
+    "UPPER": str.upper,
+}
+
 
 def _each(function: Callable[..., Any], dtype: Any, *arrays: np.ndarray) -> np.ndarray:
     """`function` of the broadcast strings, one by one."""
@@ -104,7 +110,7 @@ class StringNormalizer(_StringOp, OnnxOp):
         fold = str if self.is_case_sensitive else str.lower
         stopwords = set(map(fold, self.stopwords))
         kept = x[_each(lambda word: fold(word) not in stopwords, bool, x)].tolist() or [""]
-        change = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}[self.case_change_action]
+        change = _CASE_CHANGES[self.case_change_action]
         return np.array([change(word) for word in kept], STRING).reshape(*x.shape[:-1], -1)
 
     def infer(self, *inputs: TensorType) -> TensorType:

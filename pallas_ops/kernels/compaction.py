@@ -24,7 +24,7 @@ class _Tile(NamedTuple):
     """One block's share of a row of `length`."""
 
     row: Array
-    index: Array
+    number: Array
     length: int
     run: int
     whole: bool  # Whether it is full and aligned, so that a run is one access.
@@ -32,11 +32,11 @@ class _Tile(NamedTuple):
     @property
     def size(self) -> Array:
         last = pl.cdiv(self.length, TILE) - 1
-        return jnp.where(self.index == last, jnp.int32(self.length - last * TILE), jnp.int32(TILE))
+        return jnp.where(self.number == last, jnp.int32(self.length - last * TILE), jnp.int32(TILE))
 
     @property
     def start(self) -> Array:
-        return mosaic.offset(self.row, self.length, mosaic.offset(self.index, TILE))
+        return mosaic.offset(self.row, self.length, mosaic.offset(self.number, TILE))
 
     def load(self, ref: Ref) -> Array:
         """The tile's words, and zeros past the end of the row."""
@@ -77,8 +77,8 @@ def _launch(
         if whole_tiles in (0, tiles):
             body(tile, *refs)
         else:
-            pl.when(tile.index < whole_tiles)(lambda: body(tile, *refs))
-            pl.when(tile.index == whole_tiles)(lambda: body(tile._replace(whole=False), *refs))
+            pl.when(tile.number < whole_tiles)(lambda: body(tile, *refs))
+            pl.when(tile.number == whole_tiles)(lambda: body(tile._replace(whole=False), *refs))
 
     kernel.__name__ = body.__name__
     [result] = mosaic.launch(
@@ -114,8 +114,8 @@ def _scan(counts: Array, index_type: Any, interpret: bool) -> Array:
         if tile.length > TILE:
             earlier = lax.fori_loop(
                 jnp.int32(0),
-                tile.index,
-                lambda index, total: total + tile._replace(index=index).load(counts_ref),
+                tile.number,
+                lambda i, total: total + tile._replace(number=i).load(counts_ref),
                 mosaic.full(TILE, run, 0, jnp.int32),
             )
             starts += jnp.sum(earlier.astype(index_type), dtype=index_type)
@@ -154,7 +154,7 @@ def select(
         from_the_back = TILE - 1 - (mosaic.iota(TILE, run) - ranks)
         packed = words.permute(values, jnp.where(flags != 0, ranks, from_the_back), run, staging)
         write(start, packed, count)
-        after = length - tile.index.astype(index_type) * TILE - tile.size
+        after = length - tile.number.astype(index_type) * TILE - tile.size
         if_all_after_are_kept = start + count + after
         pl.when(if_all_after_are_kept < kept)(
             lambda: write(

@@ -305,8 +305,8 @@ def sweep(
     in_place = steer is not None
 
     def kernel(*refs: Ref) -> None:
-        count = structure.num_leaves  # Then comes the gradient, which is the logits again.
-        body(structure.unflatten(refs[:count]), *refs[count + in_place :])
+        count = len(inputs) + len(outputs)  # Then comes the gradient, which is the logits again.
+        body(jax.tree.unflatten(structure, refs[:count]), *refs[count + in_place :])
 
     suffix = "" if steer is None else "_backward" if summary is None else "_and_grad"
     kernel.__name__ = f"cross_entropy{suffix}"
@@ -323,4 +323,4 @@ def sweep(
         reduction_scratch_bytes=0,
     )
     gradient = results[-1].reshape(logits.shape) if in_place else None
-    return jax.tree.structure(summary).unflatten(results[: len(outputs)]), gradient
+    return jax.tree.unflatten(jax.tree.structure(summary), results[: len(outputs)]), gradient

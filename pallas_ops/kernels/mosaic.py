@@ -32,7 +32,8 @@ MAX_BLOCKS = 2**31 - 1  # CUDA's limit on the first grid axis, the only one used
 OLDEST_ARCHITECTURE = 80 if jax.__version_info__ >= (0, 11) else 90
 _LOAD_INDEX = [()] if jax.__version_info__ < (0, 11) else []  # Required, then deprecated.
 # From 0.12, a ref given to `inline_mgpu` counts as written unless it says otherwise.
-_READ_ONLY = {"write": False} if "write" in inspect.signature(plgpu.RefType).parameters else {}
+_HAS_ACCESS_MODES = "write" in inspect.signature(plgpu.RefType).parameters
+_READ_ONLY: dict[str, Any] = {"write": False} if _HAS_ACCESS_MODES else {}
 READ_ONLY_REF = plgpu.RefType(**_READ_ONLY)
 
 _interpreting = contextvars.ContextVar("interpreting", default=False)
@@ -188,7 +189,7 @@ def launch(
     # The public way to work in place, `pl.kernel` on a `jax.new_ref`, fails under
     # `custom_partitioning` and inside a `shard_map` that has its checks on.
     with config._check_vma(False):
-        results = mpmd._mpmd_map(
+        results: Sequence[Array] = mpmd._mpmd_map(
             [(mesh, kernel)],
             tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs),
             input_output_aliases=aliases,

@@ -22,10 +22,11 @@ from . import inline, mosaic
 from .mosaic import LANES, Index, Ref
 
 WARP = 32
+_If: Any = scf.IfOp  # Its stubs describe the generated base class.
 _PLAIN = {"max": jnp.maximum, "min": jnp.minimum, "sum": jnp.add}
 
 
-def _instruction(op: str, dtype: DTypeLike) -> Callable[[Any, Any], Any]:
+def _instruction(op: str, dtype: DTypeLike) -> Any:
     if jnp.issubdtype(dtype, jnp.integer):
         return {"max": arith.maxsi, "min": arith.minsi, "sum": arith.addi}[op]
     # These pass over NaN. Those in `arith` are expanded to four instructions each.
@@ -189,7 +190,7 @@ def load(ref: Ref, window: Window, fill: float = 0, wanted: Array | None = None)
             for flag in (inline.own(x)[0] for x in mask):
                 is_set = arith.cmpi(arith.CmpIPredicate.ne, flag, mgpu.c(0, flag.type))
                 exists = arith.andi(exists, is_set)
-            branch = scf.IfOp(exists, [access] * len(starts), has_else=True)
+            branch = _If(exists, [access] * len(starts), has_else=True)
             with ir.InsertionPoint(branch.then_block):
                 scf.yield_([vector.load(access, memory, [start]) for start in starts])
             with ir.InsertionPoint(branch.else_block):

@@ -37,7 +37,9 @@ class _Elementwise(Along):
         power = jnp.where(power < -127, -127, jnp.where(power > 128, 128, power))
         whole = jnp.rint(power)
         fraction = power - whole
-        mantissa = functools.reduce(lambda so_far, term: so_far * fraction + term, _EXP2)
+        mantissa = jnp.full_like(fraction, _EXP2[0])
+        for term in _EXP2[1:]:
+            mantissa = mantissa * fraction + term
         # Adding 2 ** 23 leaves an integer in the low bits, more cheaply than a conversion.
         exponent = lax.bitcast_convert_type(whole + (2**23 + 127), jnp.int32) << 23
         return mantissa * lax.bitcast_convert_type(exponent, jnp.float32)

@@ -122,6 +122,8 @@ def test_a_host_op_has_its_own_shape_rule():
     g = graph_of(lambda x: Positive()(x * 2) + 1, x)
     assert g.nodes[-1].shape == (None,)
     assert_close(g.compile().apply({}, {}, x)[0], np.array([3, 7]))
+    with pytest.raises(ValueError, match=r"positive_0: .*has no gradient"):
+        jax.grad(lambda x: g.compile().apply({}, {}, x)[0].sum())(x)
 
 
 def test_custom_wraps_a_function_and_its_backward_rule():

@@ -1,4 +1,4 @@
-"""`cross_entropy` and `cross_entropy_and_grad` on every implementation, against NumPy in float64."""
+"""`cross_entropy` and `cross_entropy_and_grad` on every implementation, against NumPy."""
 
 import functools
 

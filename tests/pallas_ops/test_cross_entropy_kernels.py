@@ -1,4 +1,4 @@
-"""What the compiled cross-entropy kernels cost, and what they do at sizes that can't be run whole."""
+"""What the compiled cross-entropy kernels cost, and their values at sizes too large to run."""
 
 import functools
 

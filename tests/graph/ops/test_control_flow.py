@@ -91,7 +91,9 @@ class TestLoop:
         assert_matches_onnxruntime(doubling(trip_count, "yes"), X, np.int64(3), jit=True)
         assert_matches_onnxruntime(doubling(trip_count, "yes", True, opset=9), X, np.int64(3))
 
-    @pytest.mark.parametrize("trip_count, cond", [("ten", "no"), ("n", "yes"), ("n", '""')])
+    @pytest.mark.parametrize(
+        "trip_count, cond", [("ten", "no"), ('""', "no"), ("n", "yes"), ("n", '""')]
+    )
     def test_it_may_take_no_steps(self, trip_count, cond):
         results = as_function(doubling(trip_count, cond, stacks=True))(X, np.int64(-1))
         assert_same(results, [X, np.zeros((0, 3), np.float32)])
