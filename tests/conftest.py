@@ -39,10 +39,19 @@ def pytest_configure(config):
     gpu_compiler.architecture = config.getoption("--architecture")
 
 
+def _needs_torch_or_network(path):
+    return path.stem.endswith(("_torch", "_hub"))
+
+
 def pytest_ignore_collect(collection_path, config):
-    if collection_path.stem.endswith(("_torch", "_hub")) and not config.getoption("--full"):
+    if _needs_torch_or_network(collection_path) and not config.getoption("--full"):
         return True
     return None
+
+
+def pytest_itemcollected(item):
+    if _needs_torch_or_network(item.path):  # So `--full -m exhaustive` is all that `--full` adds.
+        item.add_marker("exhaustive")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -14,17 +14,19 @@ OTHERS = [
     name
     for name in gpu_compiler.GPUS
     if name != gpu_compiler.architecture
-    and int(name.removeprefix("sm_")) >= mosaic.OLDEST_ARCHITECTURE
+    and gpu_compiler.capability(name) >= mosaic.OLDEST_ARCHITECTURE
 ]
 
 
 @pytest.mark.parametrize("architecture", OTHERS)
-def test_kernels_compile_for(architecture, request):
+@pytest.mark.parametrize(
+    "which", ["not exhaustive", pytest.param("exhaustive", marks=pytest.mark.exhaustive)]
+)
+def test_kernels_compile_for(architecture, which):
     gpu_compiler.gpu_devices()  # Skips without the compiler.
     # Collecting only these files spares each process the imports of all the others.
     files = [x for x in TESTS.rglob("test_*.py") if "mark.every_" + "architecture" in x.read_text()]
-    options = ["-q", "-m", "every_architecture", "--architecture", architecture]
-    options += ["--full"] if request.config.getoption("--full") else []
+    options = ["--full", "-m", f"every_architecture and {which}", "--architecture", architecture]
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *options, *files]
     done = subprocess.run(command, cwd=TESTS.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

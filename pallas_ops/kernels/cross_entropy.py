@@ -35,7 +35,8 @@ from .threads import Window
 RUNS_PER_TILE = 4
 # A thread's setup and merging take some 150 instructions, which this many elements dilute.
 ELEMENTS_PER_THREAD = 112
-MAX_WARPGROUPS = 4  # Leaves a thread 128 registers, so that no option spills.
+MAX_WARPGROUPS = 4  # Leaves a thread 128 registers, enough for any loss without spills.
+MAX_WARPGROUPS_WITH_STATS = 3  # And these 168.
 # With several, JAX 0.10's interpreter compiles again for every block, and hangs on few cores.
 MAX_INTERPRETED_WARPGROUPS = 1
 FEW_ROWS = 264  # Two for each multiprocessor of an H100. Below this, latency counts, not work.
@@ -97,16 +98,14 @@ class _Plan:
     held: bool  # Whether the interior waits in shared memory between the two passes.
 
     @classmethod
-    def choose(
-        cls, rows: int, vocab: int, dtype: Any, two_passes: bool, interpret: bool
-    ) -> "_Plan":
-        run = mosaic.run_length(dtype)
+    def choose(cls, formula: Formula, logits: Array, two_passes: bool, interpret: bool) -> "_Plan":
+        (rows, vocab), run = logits.shape, mosaic.run_length(logits.dtype)
         share = RUNS_PER_TILE * run if rows < FEW_ROWS else ELEMENTS_PER_THREAD
-        most = MAX_INTERPRETED_WARPGROUPS if interpret else MAX_WARPGROUPS
+        most = MAX_WARPGROUPS_WITH_STATS if formula.stats else MAX_WARPGROUPS
+        most = MAX_INTERPRETED_WARPGROUPS if interpret else most
         warpgroups = min(max(vocab // (LANES * share), 1), most)
-        fits = vocab * dtype.itemsize <= MAX_HELD_BYTES.get(
-            mosaic.architecture(), DEFAULT_HELD_BYTES
-        )
+        room = MAX_HELD_BYTES.get(mosaic.architecture(), DEFAULT_HELD_BYTES)
+        fits = vocab * logits.dtype.itemsize <= room
         return cls(vocab, run, warpgroups, held=two_passes and fits)
 
     @property
@@ -293,7 +292,7 @@ def sweep(
         if class_weights is not None:
             class_weights = jnp.broadcast_to(class_weights, logits.shape)
     else:
-        plan = _Plan.choose(rows, vocab, logits.dtype, isinstance(steer, Seed), interpret)
+        plan = _Plan.choose(formula, logits, isinstance(steer, Seed), interpret)
         body = functools.partial(_long_rows, formula, plan)
         blocks, warpgroups = rows, plan.warpgroups
         scratch = [plgpu.SMEM((plan.interior,), logits.dtype)] if plan.held else []

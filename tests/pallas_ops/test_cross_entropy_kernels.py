@@ -153,7 +153,7 @@ def test_every_option_executes_without_spills(vocab):
 
 @pytest.mark.every_architecture
 def test_the_longest_held_row_fits_in_shared_memory():
-    architecture = int(support.gpu_compiler.architecture.removeprefix("sm_"))
+    architecture = support.gpu_compiler.capability()
     held_bytes = kernels.MAX_HELD_BYTES.get(architecture, kernels.DEFAULT_HELD_BYTES)
     [kernel] = compiled(cross_entropy_and_grad, 512, held_bytes // 2).kernels
     assert kernel.shared_bytes > held_bytes and kernel.resident_blocks == 1

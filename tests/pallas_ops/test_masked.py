@@ -53,7 +53,8 @@ def test_bits_come_out_as_they_went_in(dtype, implementation):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int8", "uint16", "int32", "complex64"])
 def test_any_nonzero_mask_is_true(dtype, implementation):
     [mask] = samples(dtype.replace("complex64", "float32"), 1, subnormals=False)
-    mask = mask * 1j if dtype == "complex64" else mask
+    if dtype == "complex64":  # Purely imaginary.
+        mask = np.stack([np.zeros_like(mask), mask], axis=-1).view(dtype)[..., 0]
     np.testing.assert_array_equal(where(jnp.asarray(mask), 1, 2), np.where(mask != 0, 1, 2))
 
 

@@ -16,7 +16,7 @@ from jax._src.pallas.mosaic_gpu.interpret import params as interpreter
 from pallas_ops.kernels import mosaic
 
 from . import ptx
-from .gpu_compiler import Kernel, compile_kernel
+from .gpu_compiler import Kernel, capability, compile_kernel
 
 POISON = 0xFF  # What an output holds until it is written: NaN, or -1.
 _DETECTOR = next(name for name in dir(gpu_callbacks) if name.endswith("RaceDetectionState"))
@@ -122,7 +122,10 @@ def executing_ptx():
     _worker()
     _recorders.append(runs := [])
     try:
-        with mock.patch.object(mosaic, "launch", _execute_launch), _executing(True):
+        with (
+            mock.patch.multiple(mosaic, launch=_execute_launch, architecture=capability),
+            _executing(True),
+        ):
             yield runs
     finally:
         _recorders.pop()

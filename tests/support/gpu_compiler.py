@@ -57,6 +57,11 @@ RESERVED_SHARED_BYTES = 1024  # CUDA's own, in each block.
 architecture = "sm_90"  # Set once, before anything is compiled.
 
 
+def capability(name=None):
+    """90 for "sm_90". By default, that of the architecture that is compiled for."""
+    return int((name or architecture).removeprefix("sm_"))
+
+
 @functools.cache
 def _ptxas():
     wheels = (path for folder in sys.path for path in Path(folder).glob("nvidia/cu*/bin/ptxas"))
@@ -78,7 +83,7 @@ def gpu_devices(count=1):
 
         pytest.skip(reason)
     gpu = GPUS[architecture]
-    major, minor = divmod(int(architecture.removeprefix("sm_")), 10)
+    major, minor = divmod(capability(), 10)
     target = f"""
         platform_name: "CUDA"
         device_description_str: "{gpu.name}"
@@ -230,18 +235,10 @@ def _dumping():
             os.close(stderr)
 
 
-def _lower(function, args, jit_options):
-    """Returns the lowered function, and a digest of each kernel in it."""
-    [device] = gpu_devices()
-    make_sharding = getattr(jax.sharding, "make_single_device_sharding", None)
-    on_one_device = (make_sharding or jax.sharding.SingleDeviceSharding)(device)
+@contextlib.contextmanager
+def _on_the_absent_gpu():
+    """Yields a list that gets a digest of each kernel that is lowered."""
     digests, salt = [], uuid.uuid4().bytes
-
-    def abstract(x):
-        sharding = getattr(x, "sharding", None)
-        is_placed = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
-        sharding = sharding if is_placed else on_one_device
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
     def salted_hash(module):  # A kernel is compiled, and so dumped, only when its hash is new.
         digests.append(hashlib.sha256(module).digest())
@@ -249,14 +246,30 @@ def _lower(function, args, jit_options):
 
     with (
         mock.patch.object(mosaic_core, "hashlib", types.SimpleNamespace(sha256=salted_hash)),
-        jax.default_device(device),  # Mosaic GPU takes the architecture from it.
+        jax.default_device(gpu_devices()[0]),  # Mosaic GPU takes the architecture from it.
     ):
+        yield digests
+
+
+def _lower(function, args, jit_options):
+    """Returns the lowered function, and a digest of each kernel in it."""
+    [device] = gpu_devices()
+    make_sharding = getattr(jax.sharding, "make_single_device_sharding", None)
+    on_one_device = (make_sharding or jax.sharding.SingleDeviceSharding)(device)
+
+    def abstract(x):
+        sharding = getattr(x, "sharding", None)
+        is_placed = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
+        sharding = sharding if is_placed else on_one_device
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    with _on_the_absent_gpu() as digests:
         jitted = jax.jit(lambda *args: function(*args), **jit_options)
         return jitted.lower(*jax.tree.map(abstract, args)), tuple(digests)
 
 
 def _compile(lowered):
-    with _dumping() as folder, jax.default_device(gpu_devices()[0]):
+    with _dumping() as folder, _on_the_absent_gpu():  # Automatic sharding lowers kernels here.
         compiled = lowered.compile()
         dumps = sorted(folder.glob("*.ptx"), key=lambda path: int(path.stem.rsplit("_")[-1]))
         kernels = [_read_kernel(path) for path in dumps]

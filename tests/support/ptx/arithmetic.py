@@ -79,7 +79,7 @@ def meaning(instruction):
     kind = modifiers[-1] if modifiers else None
     if op == "mov":
         return _move(kind, *map(len, instruction.operands))
-    if op != "cvt" and kind in ("f16x2", "bf16x2", "s16x2", "u16x2"):
+    if op != "cvt" and kind in ("f16x2", "bf16x2", "f32x2", "s16x2", "u16x2"):
         return _on_pairs(_scalar(instruction, [m.removesuffix("x2") for m in modifiers]))
     return _scalar(instruction, modifiers)
 
@@ -140,14 +140,15 @@ def _move(kind, results, sources):
 
 
 def _on_pairs(half):
-    """Two 16-bit numbers in each register. A comparison gives two predicates."""
+    """Two numbers in each register. A comparison gives two predicates."""
+    pair = f"b{2 * _bits(half.sources[0])}"
 
     def halves(*pairs):
         return half.function(*(_unpack(x, TYPES[half.sources[0]]) for x in pairs))
 
     if half.result == "pred":
-        return Meaning(halves, ["b32"], "pred")
-    return Meaning(lambda *pairs: _pack(*halves(*pairs)), ["b32"], "b32")
+        return Meaning(halves, [pair], "pred")
+    return Meaning(lambda *pairs: _pack(*halves(*pairs)), [pair], pair)
 
 
 @_defines("add", "sub", "mul", "mad", "fma")
