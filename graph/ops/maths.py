@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..op import Array, Context, OnnxOp
+from ..op import Array, Context, OnnxNode, OnnxOp, Op
+from ..tensor import Tensor
 from .activations import ScalarFormula
+from .arithmetic import Div
 from .common import widened
 from .folding import fold_elementwise
 
@@ -19,6 +21,7 @@ __all__ = [
     "Asin",
     "Asinh",
     "Atan",
+    "AtanOfRatio",
     "Atanh",
     "Ceil",
     "Cos",
@@ -160,6 +163,30 @@ class Atan(Maths):
     """The inverse tangent."""
 
     function = "atan"
+
+    @classmethod
+    def from_onnx(cls, node: OnnxNode) -> Op:
+        (slope,) = node.inputs
+        if type(slope.node.op) is not Div:
+            return super().from_onnx(node)
+        node.inputs = [Tensor(slope.graph, edge) for edge in slope.node.inputs]
+        return AtanOfRatio()
+
+
+class AtanOfRatio(Op):
+    """`atan(y / x)`, which exporters write for `atan2`, and which a loaded `Div` and `Atan` become.
+
+    As with `atan2`, the result is 0 at the origin and the gradient is finite where `x` is 0.
+    """
+
+    elementwise = True
+
+    def apply(self, y: Array, x: Array) -> Array:
+        dtype = jnp.result_type(y, x, float)
+        y, x = widened(y), widened(x)
+        at_origin, sign = (y == 0) & (x == 0), jnp.where(jnp.signbit(x), -1, 1)
+        angle = jnp.atan2(sign * y, jnp.where(at_origin, 1, sign * x))
+        return jnp.where(at_origin, 0, angle).astype(dtype)
 
 
 class Sinh(Maths):

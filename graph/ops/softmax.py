@@ -1,5 +1,6 @@
 """Softmax and its relatives."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import ClassVar
@@ -13,6 +14,20 @@ from .common import widened
 from .spatial import require_float
 
 __all__ = ["Hardmax", "LogSoftmax", "Softmax"]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _softmax(x: Array, axis: int) -> Array:
+    return jax.nn.softmax(x, axis)
+
+
+@_softmax.defjvp
+def _softmax_jvp(axis: int, inputs: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """A row of `-inf` gives NaN, which exporters replace with `Where`, but has a gradient of 0."""
+    (x,), (tangent,) = inputs, tangents
+    y = _softmax(x, axis)
+    p = jnp.where(jnp.isneginf(x).all(axis, keepdims=True), 0, y)
+    return y, p * (tangent - (p * tangent).sum(axis, keepdims=True))
 
 
 def log_softmax(x: Array, axis: int) -> Array:
@@ -32,6 +47,8 @@ def _along(function: Callable[[Array, int], Array], x: Array, axis: int, flatten
     """`function` in at least float32 along `axis`, or with `flatten` over all axes from it on."""
     require_float(x)
     axis = normalize_axis_index(axis, x.ndim)
+    if x.size == 0:
+        return x
     rows = x.reshape(*x.shape[:axis], math.prod(x.shape[axis:])) if flatten else x
     return function(widened(rows), axis).astype(x.dtype).reshape(x.shape)
 
@@ -53,7 +70,7 @@ class Softmax(_AlongAxis, OnnxOp):
     onnx_renames: ClassVar[Mapping[str, str]] = {"axis": "dim"}
 
     def apply(self, x: Array) -> Array:
-        return _along(jax.nn.softmax, x, self.dim, self.flatten)
+        return _along(_softmax, x, self.dim, self.flatten)
 
 
 class LogSoftmax(_AlongAxis, OnnxOp):
