@@ -13,7 +13,7 @@ import pallas_ops
 
 from ..op import Array, Context, OnnxNode, OnnxOp, Op, Value
 from .common import is_float, is_integer
-from .folding import fold_elementwise, is_symbolic
+from .folding import dtype_of, fold_elementwise, is_symbolic
 
 __all__ = [
     "Add",
@@ -91,8 +91,8 @@ class Pow(Twinned):
     def apply(self, base: Array, exponent: Array, *, context: Context) -> Array:
         def on_host(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
             if is_float(base) or is_float(exponent):
-                return np.power(base, exponent)
-            return _integer_power(np, np.power, base, exponent)
+                return np.asarray(np.power(base, exponent), dtype_of(base))
+            return np.asarray(_integer_power(np, np.power, base, exponent), base.dtype)
 
         def on_device(base: Array, exponent: Array) -> Array:
             power = functools.partial(context.elementwise, pallas_ops.pow)
@@ -101,9 +101,14 @@ class Pow(Twinned):
             else:
                 result = power(base, exponent)
             weak = jax.typeof(base).weak_type or jax.typeof(exponent).weak_type
-            return result if weak else result.astype(base.dtype)
+            if weak:
+                return result
+            if is_integer(base) and is_float(exponent):  # A float would round a large whole power.
+                exact = _integer_power(jnp, power, base, exponent.astype(int))
+                result = jnp.where(exponent % 1 == 0, exact, result.astype(exact.dtype))
+            return result.astype(base.dtype)
 
-        return fold_elementwise(on_host, on_device, base, exponent)
+        return fold_elementwise(on_host, on_device, base, exponent, mixed=True)
 
 
 def _integer_power(xp: Any, power: Callable, base: Value, exponent: Value) -> Value:

@@ -55,14 +55,19 @@ def _tidy(result: Any) -> Any:
 
 
 def fold_elementwise(
-    on_host: Callable[..., Any], on_device: Callable[..., Array], *operands: Value
+    on_host: Callable[..., Any],
+    on_device: Callable[..., Array],
+    *operands: Value,
+    mixed: bool = False,
 ) -> Value:
     """`on_host(*operands)` if they are static and of one dtype, else `on_device(*operands)`.
 
-    Mixed dtypes are left to JAX, because NumPy promotes them differently.
+    Dtypes that differ on the device too are left to JAX, because NumPy promotes them differently,
+    unless `mixed` says that `on_host` sees to that.
     """
     arrays = [x for x in operands if isinstance(x, np.ndarray)]
-    if len({dtype_of(x) for x in arrays if x.dtype != bool and not is_string(x)}) > 1:
+    dtypes = {canonical(dtype_of(x)) for x in arrays if x.dtype != bool and not is_string(x)}
+    if len(dtypes) > 1 and not mixed:
         return on_device(*map(to_device, operands))
     size = math.prod(jnp.broadcast_shapes(*(x.shape for x in arrays)))
     return fold(lambda xp, *xs: (on_host if xp is np else on_device)(*xs), *operands, size=size)

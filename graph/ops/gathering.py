@@ -160,6 +160,12 @@ def _write(data: Value, index: Index, updates: Value, reduction: Reduction) -> V
         return fold(replace, data, updates, *index)
     data, updates, index = jax.tree.map(to_device, (data, updates, index))
     updates = updates.astype(data.dtype)
+    if data.dtype == bool:
+        return (
+            data.at[index].min(updates)
+            if reduction in ("mul", "min")
+            else data.at[index].max(updates)
+        )
     if reduction == "mul":
         return _multiply_at(data, updates, index)
     if reduction == "mean":

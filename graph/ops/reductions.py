@@ -81,8 +81,26 @@ class ReduceMean(Reduce):
     """The mean. That of integers is rounded toward zero."""
 
     def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
-        total, count = x.sum(axes), math.prod(x.shape[axis] for axis in axes)
-        return total / count if is_float(x) else xp.sign(total) * (xp.abs(total) // count)
+        count = math.prod(x.shape[axis] for axis in axes)
+        if is_float(x):
+            return x.sum(axes) / count
+        if xp is jnp and isinstance(count, int):
+            return _integer_mean(x, axes, count)
+        total = x.sum(axes)
+        return xp.sign(total) * (xp.abs(total) // count)
+
+
+def _integer_mean(x: Array, axes: Axes, count: int) -> Array:
+    """Adds quotients and remainders by `count`, because the plain sum could overflow."""
+    x = x.astype(x.dtype if x.dtype.itemsize >= 4 else np.int32)
+    zero, divisor = x.dtype.type(0), x.dtype.type(count)
+
+    def add(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        carries = a[1] >= divisor - b[1]
+        return a[0] + b[0] + carries, a[1] + b[1] - carries * divisor
+
+    whole, rest = lax.reduce(divmod(x, divisor), (zero, zero), add, axes)
+    return whole + ((whole < 0) & (rest > 0))
 
 
 def _extremes(x: Value) -> tuple[Any, Any]:

@@ -233,6 +233,8 @@ def _slice(length: Any, start: Any, end: Any, step: int) -> slice:
     if direction < 0 and start < -1:
         # Going back from before the start, ONNX takes the first element and Python nothing.
         start = jax.core.max_dim(start, -length)
+    if direction < 0 and isinstance(end, int) and end in (_FAR, 2**63 - 1):
+        end = -end - 1  # As in onnxruntime, it means "to the end" in either direction.
     if all(isinstance(number, int) for number in (length, start, end, step)):
         return slice(start, end, direction * min(abs(step), length + 1))
 

@@ -67,6 +67,7 @@ def normalisations():
     yield case("BatchNormalization", 9, IMAGE, *PER_CHANNEL, momentum=0.7, num_outputs=5)
     yield case("BatchNormalization", 15, LINE, *PER_CHANNEL, training_mode=1, num_outputs=3)
     yield case("InstanceNormalization", 7, LINE, *PER_CHANNEL[:2])
+    yield case("GroupNormalization", 18, IMAGE, *normal(2, 2), num_groups=2)
     yield case("GroupNormalization", 21, IMAGE, *PER_CHANNEL[:2], num_groups=2)
     yield case("LayerNormalization", 17, IMAGE, normal(7, 10), axis=2, num_outputs=2)
     yield case("LpNormalization", 7, LINE, axis=1, p=1)

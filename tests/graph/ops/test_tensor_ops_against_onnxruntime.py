@@ -87,6 +87,14 @@ CORNERS = [
     case("Slice", 13, VECTOR, i64([-9]), i64([-9]), i64([0]), i64([-1])),
     case("Slice", 13, VECTOR, i64([1]), i64([FAR]), None, i64([FAR])),
     case("Slice", 13, VECTOR, i64([3]), i64([1])),
+    case("Slice", 13, VECTOR, i64([2]), i64([FAR]), i64([0]), i64([-1])),
+    case("Pow", 15, i64([7, 3, 16, -1]), f32([10, 17, 0.5, -3])),
+    case("Hardmax", 13, np.zeros((2, 0), f32)),
+    case("ScatterElements", 18, SIGNED[0] > 0, i64([0, 0]), SIGNED[1, :2] > 0, reduction="add"),
+    case("ScatterElements", 18, SIGNED[0] > 0, i64([1, 1]), SIGNED[1, :2] > 0, reduction="mul"),
+    case(
+        "ReduceMean", 18, i64([[2**30] * 4, [1 - 2**31, -(2**30), 5, 0], [-3, 1, 1, 0]]), i64([1])
+    ),
     case("Reshape", 14, f32([[3]]), i64([])),
     case("Expand", 13, normal(3, 1), i64([2, 1, 0])),
     case("Tile", 13, MATRIX, i64([2, 0])),
