@@ -17,6 +17,7 @@ from .values import (
     is_static,
     is_string,
     to_device,
+    too_wide,
 )
 
 if TYPE_CHECKING:
@@ -59,15 +60,17 @@ def apply_node(node: "Node", inputs: Sequence[Value], context: Context) -> tuple
     return as_tuple(apply_op(node.op, inputs[: node.num_arguments], context))
 
 
-def can_apply_now(node: "Node", inputs: Sequence[Value]) -> bool:
-    """Whether a node's results are decided at trace time although its op has no NumPy form."""
-    op = node.op
+def apply_for_shape(node: "Node", inputs: Sequence[Value], context: Context) -> tuple[Value, ...]:
+    """`apply_node` for results that may decide a shape: they are static wherever they can be."""
+    op, leaves = node.op, jax.tree.leaves(inputs)
+    data = (x for position, x in enumerate(inputs) if op.schema().role(position) is Role.DATA)
+    if op.folds and any(map(too_wide, data)):
+        # Only NumPy can put INT64_MAX beside an index that comes from data.
+        inputs = jax.tree.map(lambda x: concrete(x) if _is_small_integer(x) else x, inputs)
     has_other_inputs = op.random or node.weight_names or node.subgraphs
-    return not (op.folds or has_other_inputs) and all(map(_can_fold, jax.tree.leaves(inputs)))
-
-
-def apply_now(node: "Node", inputs: Sequence[Value], context: Context) -> tuple[Value, ...]:
-    """`apply_node` in the middle of a trace, with small results as static values."""
+    if op.folds or has_other_inputs or not all(map(_can_fold, leaves)):
+        return apply_node(node, inputs, context)
+    # The op has no NumPy form, so JAX runs it in the middle of the trace.
     with jax.ensure_compile_time_eval():
         results = apply_node(node, inputs, dataclasses.replace(context, implementation="reference"))
 
@@ -101,6 +104,10 @@ def _static(value: Value) -> Value:
 
 def _can_fold(value: Value) -> bool:
     return is_string(value) or (is_static(value) and np.size(value) <= FOLD_LIMIT)
+
+
+def _is_small_integer(value: Value) -> bool:
+    return isinstance(value, jax.Array) and value.dtype.kind in "biu" and value.size <= FOLD_LIMIT
 
 
 def _as_array(value: Value, partners: Sequence[Value] = ()) -> Value:

@@ -58,6 +58,7 @@ class Model:
         self.implementation = implementation
         #: The graph that runs, after the compiler's own rewrites.
         self.graph = prepare_for_compiling(source)
+        self._is_lazy = source.lazy
         self._weight_owners = [node for node in source.nodes if node.weight_names]
         self.input_names = tuple(source.input_names)
         self.output_names = tuple(source.output_names)
@@ -104,14 +105,17 @@ class Model:
         if isinstance(training, jax.core.Tracer):
             raise TypeError("apply: training must be a Python bool; make it static under jit.")
         context = Context(bool(training), self.implementation, model_key=key)
-        values = self._input_values(inputs) | self._constants()
+        # Exporters give one name, such as "sequence", to sizes that may differ.
+        values = self._input_values(inputs, names_bind=not self._is_lazy) | self._constants()
         run = Evaluation(self._schedule, context, {**state, **params}, values)
-        steps = self._schedule.steps
-        position = self._run_stretch(run, 0)
-        while position < len(steps):
-            position += _get_past(run, steps[position])
-            if position == len(steps) or not steps[position].op.runs_on_host:
-                position = self._run_stretch(run, position)
+        try:
+            self._run(run)
+        except NodeError as error:
+            try:
+                self._input_values(inputs, names_bind=True)
+            except ValueError as mismatch:
+                raise NodeError(f"{error} {mismatch}") from None
+            raise
         outputs = tuple(to_device(run.read(edge)) for edge in self.graph.outputs)
         return outputs[0] if len(outputs) == 1 else outputs, {**state, **run.updates}
 
@@ -122,11 +126,12 @@ class Model:
         params = {name: x for name, x in arrays.items() if self.weights[name].trainable}
         return params, {name: x for name, x in arrays.items() if name not in params}
 
-    def _input_values(self, inputs: tuple[Any, ...]) -> dict[Edge, Value]:
+    def _input_values(self, inputs: tuple[Any, ...], names_bind: bool) -> dict[Edge, Value]:
+        """`names_bind` refuses inputs that give different sizes to one named dimension."""
         values, sizes = {}, dict[str, Any]()
         given = ordered_inputs(self.input_names, inputs)
         for (node, declared), value in zip(self._inputs, given, strict=True):
-            value = checked_input(node.name, declared, value, sizes)
+            value = checked_input(node.name, declared, value, sizes if names_bind else {})
             can_be_static = (
                 node.index in self._shape_deciding
                 and not isinstance(value, jax.core.Tracer | list | None)
@@ -155,6 +160,14 @@ class Model:
                     if np.size(value) > FOLD_LIMIT and value.dtype.itemsize < 8
                 }
         return self._large_constants[setting]
+
+    def _run(self, run: Evaluation) -> None:
+        steps = self._schedule.steps
+        position = self._run_stretch(run, 0)
+        while position < len(steps):
+            position += _get_past(run, steps[position])
+            if position == len(steps) or not steps[position].op.runs_on_host:
+                position = self._run_stretch(run, position)
 
     def _run_stretch(self, run: Evaluation, start: int) -> int:
         """Runs as many steps as one program can, and returns the position of the next."""

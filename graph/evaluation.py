@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from .analysis import live_nodes, wanted_static
-from .application import apply_node, apply_now, can_apply_now, kept_results, node_error
+from .analysis import edges_with_role, live_nodes, wanted_static
+from .application import apply_for_shape, apply_node, kept_results, node_error
 from .context import Context
 from .ir import Graph, Node
+from .op import Role
 from .sources import Constant, Input, Parameter
 from .tensor import Edge
 from .values import NotConcreteError, Value, spell
@@ -67,18 +68,21 @@ class Evaluation:
         inputs = [self.read(edge) for edge in node.inputs]
         context = self._context_for(node)
         try:
-            if node.index in self.schedule.wanted_static and can_apply_now(node, inputs):
-                results = kept_results(node, apply_now(node, inputs, context))
-            else:
-                results = kept_results(node, apply_node(node, inputs, context))
+            apply = apply_for_shape if node.index in self.schedule.wanted_static else apply_node
+            results = apply(node, inputs, context)
+            kept = kept_results(node, results)
         except NotConcreteError:
             raise
         except (ValueError, TypeError, IndexError) as error:
             raise node_error(node, [_describe(x) for x in inputs], str(error)) from None
-        self.values.update((Edge(node.index, i), result) for i, result in enumerate(results))
-        for local, value in context.updates.items():
-            if name := self._state_name(node, local):
-                self.updates[name] = value.astype(jnp.result_type(self.weights[name]))
+        self.values.update((Edge(node.index, i), result) for i, result in enumerate(kept))
+        statistics = map(self._state_at, edges_with_role(node, Role.STATISTIC))
+        updates = dict(zip(statistics, results[1:], strict=False))
+        updates |= {self._state_name(node, local): x for local, x in context.updates.items()}
+        for name, value in updates.items():
+            if name:
+                dtype = jnp.result_type(self.weights[name])
+                self.updates[name] = lax.stop_gradient(value).astype(dtype)
 
     def _context_for(self, node: Node) -> Context:
         return dataclasses.replace(
@@ -92,7 +96,10 @@ class Evaluation:
         """Where a node's update goes: to its own weight, or to the parameter that it is tied to."""
         if local not in node.tied:
             return node.weight_names[local]
-        source = self.schedule.graph.nodes[node.tied_edges[local].node]
+        return self._state_at(node.tied_edges[local])
+
+    def _state_at(self, edge: Edge) -> str | None:
+        source = self.schedule.graph.nodes[edge.node]
         is_state = isinstance(source.op, Parameter) and not source.op.weight.trainable
         return source.name if is_state else None
 

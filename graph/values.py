@@ -104,11 +104,19 @@ def concrete(value: Value) -> np.ndarray:
 def narrow(value: np.ndarray) -> np.ndarray:
     """`value` in the dtype that JAX holds it in. An integer that doesn't fit is an error."""
     dtype = canonical(value.dtype)
-    if dtype != value.dtype and dtype.kind in "iu" and value.size:
-        for extreme in (int(value.min()), int(value.max())):
-            if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
-                raise ValueError(f"{extreme} does not fit in {dtype}; turn on jax_enable_x64")
+    if extreme := too_wide(value):
+        raise ValueError(f"{extreme} does not fit in {dtype}; turn on jax_enable_x64")
     return value.astype(dtype, copy=False)
+
+
+def too_wide(value: Value) -> int | None:
+    """An integer of a static array that doesn't fit in the dtype that JAX would hold it in."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu" or not value.size:
+        return None
+    if (dtype := canonical(value.dtype)) == value.dtype:
+        return None
+    extremes, limits = (int(value.min()), int(value.max())), np.iinfo(dtype)
+    return next((x for x in extremes if not limits.min <= x <= limits.max), None)
 
 
 def to_device(value: Value) -> Value:

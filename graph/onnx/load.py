@@ -30,7 +30,7 @@ def load_onnx(source: Source, *, trainable: Callable[[str], bool] | None = None)
 
     The compiled model's `init()` returns the file's weights under their own names. Float
     initializers go in `params`, except that scalars, quantisation scales and those that decide a
-    shape are constants, and batch-norm statistics go in `state`.
+    shape are constants, and batch-norm statistics and masks that hold an infinity go in `state`.
 
     Args:
         source: The model. External data is found only from a path.

@@ -37,9 +37,12 @@ def named_initializers(model: ir.Model) -> dict[str, ir.Value]:
 
 
 def place_by_type(array: np.ndarray) -> Place:
-    """Floats of fewer than 16 bits are quantised weights, which a gradient step would not move."""
-    is_weight = is_float(array.dtype) and array.dtype.itemsize > 1 and array.ndim > 0
-    return Place.PARAMS if is_weight else Place.CONSTANT
+    """Where an initializer goes unless its readers say otherwise."""
+    # Floats of fewer than 16 bits are quantised weights, which a gradient step would not move.
+    if not is_float(array.dtype) or array.dtype.itemsize == 1 or array.ndim == 0:
+        return Place.CONSTANT
+    # An infinity marks a mask, which weight decay would turn into NaN.
+    return Place.STATE if np.isinf(array).any() else Place.PARAMS
 
 
 def places_by_use(graph: Graph) -> dict[str, Place]:

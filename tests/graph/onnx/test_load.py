@@ -75,6 +75,41 @@ def test_a_64_bit_value_that_does_not_fit_is_an_error():
     assert not jax.config.jax_enable_x64
 
 
+def test_to_the_end_keeps_64_bits_beside_a_bound_from_data():
+    model = parse(
+        """g (float[2, 2] x) => (y) {
+            best = ArgMax(x)
+            n = ReduceMax<keepdims = 0>(best, one)
+            ends = Concat<axis = 0>(n, far)
+            y = Slice(x, starts, ends)
+        }""",
+        one=[1],
+        far=[INT64_MAX],
+        starts=[0, 1],
+    )
+    assert_matches_onnxruntime(model, X.reshape(2, 2))
+
+
+@pytest.mark.parametrize(
+    "side",
+    [
+        "side = Pow(n, half)",
+        "all = Relu(n) side = Div(all, two)",  # `Relu` has no NumPy form, and gives 32 bits.
+    ],
+)
+def test_shape_arithmetic_on_mixed_types_is_one_program(side):
+    text = f"g (float[N] x) => (y) {{ n = Shape(x) {side} s = Tile(side, two) y = Reshape(x, s) }}"
+    model = parse(text, half=np.float32(0.5), two=[2])
+    assert_same(jax.jit(as_function(model))(X), [X.reshape(2, 2)])
+
+
+def test_one_name_may_stand_for_different_sizes_until_a_node_objects():
+    text = "g (float[sequence] a, float[sequence] b) => (y) {{ [join] y = {}(a, b) }}"
+    assert_matches_onnxruntime(parse(text.format("Concat<axis = 0>")), X, X[:3])
+    with pytest.raises(NodeError, match=r"(?s)join: Add.*'b' has sequence=3; 'a' has 4"):
+        as_function(parse(text.format("Add")))(X, X[:3])
+
+
 def test_a_size_from_data_runs_between_stretches_and_is_named_under_jit():
     model = parse("g (float[4] x) => (y) { [find] i = NonZero(x) y = Mul(i, i) }")
     for x in (X, X - 2):
@@ -118,6 +153,52 @@ def test_trainable_overrides_the_sorting():
     chosen = {"beta", "scalar", "mean", "quantised"}
     params, state = load_onnx(source, trainable=chosen.__contains__).compile().init()
     assert (set(params), set(state)) == ({"beta", "scalar", "mean"}, {"gamma", "var"})
+
+
+def test_a_mask_with_an_infinity_is_not_trained():
+    source = parse(
+        "g (float[2] x) => (y) { y = Sum(x, w, m) }", w=X[:2], m=np.float32([0, -np.inf])
+    )
+    assert [list(weights) for weights in load_onnx(source).compile().init()] == [["w"], ["m"]]
+
+
+@pytest.mark.parametrize(
+    ("opset", "node"),
+    [
+        (15, "y, m, v = BatchNormalization<training_mode = 1>"),
+        (9, "y, m, v, a, b = BatchNormalization"),
+    ],
+)
+def test_batch_norm_in_training_mode_moves_its_statistics(opset, node):
+    weights = dict.fromkeys(("gamma", "beta", "mean", "var"), X[:2])
+    source = parse(
+        f"g (float[2, 2] x) => (y) {{ {node}(x, gamma, beta, mean, var) }}", opset, **weights
+    )
+    model, x = load_onnx(source).compile(), X.reshape(2, 2) ** 2
+    _, state = model.apply(*model.init(), x)
+    expected = [0.9 * X[:2] + 0.1 * batch for batch in (x.mean(0), x.var(0))]
+    assert_same([state["mean"], state["var"]], expected)
+
+
+def test_a_row_that_is_all_masked_leaves_the_gradient_finite():
+    source = parse(
+        "g (float[2, 2] x) => (y) { p = Softmax(x) nan = IsNaN(p) y = Where(nan, zero, p) }",
+        zero=np.float32(0),
+    )
+    x = np.float32([[-np.inf, -np.inf], [0, 0]])
+    assert_matches_onnxruntime(source, x)
+    gradient = jax.grad(lambda x: as_function(source)(x)[0][:, 0].sum())(x)
+    assert_same(gradient, np.float32([[0, 0], [0.25, -0.25]]))
+
+
+def test_the_arctangent_of_a_ratio_is_finite_where_atan2_is():
+    source = parse("g (float[N] y, float[N] x) => (a) { slope = Div(y, x) a = Atan(slope) }")
+    y, x = np.float32([[0, 2, 2, -3, 1, 0], [0, 0, -0.0, 4, -2, -1]])
+    function = as_function(source)
+    assert_matches_onnxruntime(source, y[1:], x[1:])
+    assert function(y, x)[0][0] == 0
+    gradients = jax.grad(lambda *yx: function(*yx)[0].sum(), (0, 1))(y, x)
+    assert_same(gradients, list(np.stack([x, -y]) / np.maximum(x**2 + y**2, 1)))
 
 
 def test_a_weight_that_only_a_subgraph_reads_gets_a_gradient():
