@@ -266,8 +266,8 @@ class Formula:
             share = times(class_weights, spread(pullback.d_gap))
             result = jnp.where(scores != -jnp.inf, result - share, result)
         if is_label is not False:
-            at_label = result + spread(pullback.d_target)
-            result = at_label if is_label is True else jnp.where(is_label, at_label, result)
+            d_target = spread(pullback.d_target)
+            result += d_target if is_label is True else _choose(is_label, d_target, 0, dtype)
         if self.softcap is None:
             return result
         bounded = jnp.maximum(scores, jnp.asarray(-1, dtype))  # An absent class has slope 0.

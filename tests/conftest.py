@@ -50,7 +50,10 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_itemcollected(item):
-    if _needs_torch_or_network(item.path):  # So `--full -m exhaustive` is all that `--full` adds.
+    """Marks all that `--full` adds, so that `--full -m exhaustive` runs just that."""
+    slow = [name for mark in item.iter_markers("exhaustive_in") for name in mark.args]
+    is_slow = slow and item.callspec.params["implementation"] in slow
+    if is_slow or _needs_torch_or_network(item.path):
         item.add_marker("exhaustive")
 
 

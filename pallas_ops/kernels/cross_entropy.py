@@ -1,7 +1,7 @@
 """The cross-entropy kernels: summarise each row, write its gradient over it, or do both.
 
-A long row gets a block, and a short one a thread. Neither reads or writes an element that isn't
-its own, so rows of any length work in place with no padding.
+A long row gets a block, and a short one a team of up to 32 threads. Neither reads or writes an
+element that isn't its own, so rows of any length work in place with no padding.
 """
 
 import dataclasses
@@ -26,9 +26,9 @@ from ..softmax_rows import (
     Summary,
     accumulation_dtype,
 )
-from . import mosaic, threads
+from . import mosaic, threads, windows
 from .mosaic import LANES, Index, Ref
-from .threads import Window
+from .windows import Rows, Tile
 
 # 16-byte loads that a thread issues before it uses one. With four, two resident warpgroups have
 # the 16 KB in flight that an H100's multiprocessor needs.
@@ -40,7 +40,8 @@ MAX_WARPGROUPS_WITH_STATS = 3  # And these 168.
 # With several, JAX 0.10's interpreter compiles again for every block, and hangs on few cores.
 MAX_INTERPRETED_WARPGROUPS = 1
 FEW_ROWS = 264  # Two for each multiprocessor of an H100. Below this, latency counts, not work.
-MAX_SHORT_ROW_BYTES = 128  # A thread holds its whole row in registers.
+# These take 200 of a thread's 255 registers. Half as many cost 1.5 more instructions each.
+SHORT_ROW_ELEMENTS_PER_THREAD = 64
 # The shared memory that a block can have, less 3 KB for the reductions.
 MAX_HELD_BYTES = {80: 160 << 10, 90: 224 << 10, 100: 224 << 10, 103: 224 << 10}
 DEFAULT_HELD_BYTES = 96 << 10
@@ -58,13 +59,14 @@ class _Refs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Threads(Along):
-    """Reduces over the elements that each thread holds of one vector."""
+    """Reduces over the elements that each thread, or each team of them, holds of a vector."""
 
     size: int
     run: int
+    team: int = 1
 
     def reduce(self, op: str, values: Array) -> Array:
-        return threads.fold(op, values, self.run)
+        return threads.fold(op, values, self.run, self.team)
 
     def spread(self, values: Array) -> Array:
         return threads.spread(values, self.size, self.run) if values.ndim else values
@@ -78,7 +80,7 @@ class _Threads(Along):
 class _WholeBlock(_Threads):
     """Reduces thread vectors over every thread of a block."""
 
-    block: threads.Block
+    block: threads.Block = dataclasses.field(kw_only=True)
 
     def reduce(self, op: str, values: Array) -> Array:
         return self.block.reduce(op, values)
@@ -124,8 +126,8 @@ class _Plan:
         tiles, rest = divmod(self.interior, tile)
 
         def interior(carry: Any, start: Index, size: int, runs: int | None) -> Any:
-            window = Window(row, self.vocab, head + start, size, run, runs)
-            return visit(carry, window, Window(0, 0, start, size, run, runs) if self.held else None)
+            window = Tile(row, self.vocab, head + start, size, run, runs)
+            return visit(carry, window, Tile(0, 0, start, size, run, runs) if self.held else None)
 
         def last_tile(carry: Any) -> Any:
             size = pl.cdiv(rest, LANES * run) * LANES * run
@@ -134,7 +136,7 @@ class _Plan:
         def edges(carry: Any) -> Any:
             end = head + self.interior
             for start, length in (0, head), (end, self.vocab - end):
-                carry = visit(carry, Window(row, self.vocab, start, LANES, 1, length), None)
+                carry = visit(carry, Tile(row, self.vocab, start, LANES, 1, length), None)
             return carry
 
         def only_in(owner: int, work: Callable[[Any], Any], carry: Any) -> Any:
@@ -176,15 +178,15 @@ def _long_rows(formula: Formula, plan: _Plan, refs: _Refs, *scratch: Ref) -> Non
     weights = refs.class_weights
     weights_stride = 0 if weights is None or weights.size == vocab else vocab
 
-    def class_weights(window: Window) -> Array | None:
+    def class_weights(window: Tile) -> Array | None:
         if weights is None:
             return None
-        return threads.load(weights, window._replace(stride=weights_stride, aligned=vocab % 4 == 0))
+        return windows.load(weights, window._replace(stride=weights_stride, aligned=vocab % 4 == 0))
 
-    def absorb(earlier: Summary, window: Window, hold: Window | None) -> Summary:
-        logits = threads.load(refs.logits, window, -math.inf)
+    def absorb(earlier: Summary, window: Tile, hold: Tile | None) -> Summary:
+        logits = windows.load(refs.logits, window, -math.inf)
         if hold is not None:
-            threads.store(held, hold, logits)
+            windows.store(held, hold, logits)
         columns = window.column + mosaic.iota(window.size, window.run) if formula.stats else None
         along = _Threads(window.size, window.run)
         return formula.summarise(
@@ -195,7 +197,7 @@ def _long_rows(formula: Formula, plan: _Plan, refs: _Refs, *scratch: Ref) -> Non
         # Read before the merge, whose barrier then keeps it ahead of every write.
         target = formula.score(refs.logits[mosaic.offset(row, vocab, column)].astype(wide))
         parts = plan.visit(row, absorb, _nothing_seen(out), backwards=False)
-        summary = formula.merge(_WholeBlock(LANES, 1, block), parts)
+        summary = formula.merge(_WholeBlock(LANES, 1, block=block), parts)
         summary = summary._replace(target=jnp.where(label >= 0, target, jnp.zeros_like(target)))
 
         @pl.when(leads)
@@ -206,11 +208,11 @@ def _long_rows(formula: Formula, plan: _Plan, refs: _Refs, *scratch: Ref) -> Non
         return summary
 
     def write_gradient(pullback: Pullback) -> None:
-        def rewrite(_: None, window: Window, hold: Window | None) -> None:
-            logits = threads.load(refs.logits, window) if hold is None else threads.load(held, hold)
+        def rewrite(_: None, window: Tile, hold: Tile | None) -> None:
+            logits = windows.load(refs.logits, window) if hold is None else windows.load(held, hold)
             along, scores = _Threads(window.size, window.run), formula.score(logits.astype(wide))
             gradient = formula.gradient(along, scores, class_weights(window), pullback, False)
-            threads.store(refs.logits, window, gradient.astype(dtype))
+            windows.store(refs.logits, window, gradient.astype(dtype))
 
         # What the first pass read last is the likeliest to be in the L2 cache still.
         plan.visit(row, rewrite, None, backwards=refs.summary is not None)
@@ -223,8 +225,8 @@ def _long_rows(formula: Formula, plan: _Plan, refs: _Refs, *scratch: Ref) -> Non
             gradient = formula.gradient(_Threads(1, 1), pullback.target, weight, pullback, True)
             refs.logits[mosaic.offset(row, vocab, label)] = gradient.astype(dtype)
 
-    def clear(_: None, window: Window, hold: Window | None) -> None:
-        threads.store(refs.logits, window, mosaic.full(window.size, window.run, 0, dtype))
+    def clear(_: None, window: Tile, hold: Tile | None) -> None:
+        windows.store(refs.logits, window, mosaic.full(window.size, window.run, 0, dtype))
 
     @pl.when(label != DROPPED)
     def _() -> None:
@@ -239,33 +241,43 @@ def _long_rows(formula: Formula, plan: _Plan, refs: _Refs, *scratch: Ref) -> Non
         pl.when(label == DROPPED)(lambda: plan.visit(row, clear, None, backwards=False))
 
 
-def _short_rows(formula: Formula, vocab: int, refs: _Refs) -> None:
-    size, wide = LANES * vocab, accumulation_dtype(refs.logits.dtype)
-    block, rows = mosaic.block_index(), refs.labels.size
-    present = jnp.minimum(rows - block * LANES, LANES)
-    per_row = Window(block, LANES, 0, LANES, 1, present)
-    whole_rows = Window(block, size, 0, size, vocab, present)
-    along = _Threads(size, vocab)
+def _team_size(formula: Formula, vocab: int, dtype: Any) -> int:
+    """The fewest threads, a power of two, that can hold a row in their registers."""
+    most = SHORT_ROW_ELEMENTS_PER_THREAD * 4 // accumulation_dtype(dtype).itemsize
+    most //= 2 if formula.label_smoothing or formula.softcap or formula.stats else 1
+    return pl.next_power_of_2(pl.cdiv(vocab, most))
 
-    labels = threads.load(refs.labels, per_row, DROPPED)
-    steer = jax.tree.map(lambda ref: threads.load(ref, per_row), refs.steer)
+
+def _short_rows(formula: Formula, vocab: int, team: int, refs: _Refs) -> None:
+    dtype, wide = refs.logits.dtype, accumulation_dtype(refs.logits.dtype)
+    run = math.gcd(vocab, mosaic.run_length(dtype))
+    rows = Rows(mosaic.block_index(), refs.labels.size, vocab, team, run)
+    numbers = rows._replace(length=1, run=1)
+    along = _Threads(rows.size, run, team)
+
+    labels = windows.load(refs.labels, numbers, DROPPED)
+    steer = jax.tree.map(lambda ref: windows.load(ref, numbers), refs.steer)
     kept = labels - DROPPED  # Nonzero unless dropped.
-    logits = threads.load(refs.logits, whole_rows, wanted=kept).astype(wide)
-    weights = None if refs.class_weights is None else threads.load(refs.class_weights, whole_rows)
-    columns = threads.own_positions(size, vocab)
-    scores, is_label = formula.score(logits), columns == along.spread(labels)
-    zeros = mosaic.full(size, vocab, 0, wide)
+    logits = windows.load(refs.logits, rows, -math.inf, wanted=kept).astype(wide)
+    weights = refs.class_weights
+    if weights is not None:
+        weights = windows.load(weights, rows._replace(repeated=weights.size == vocab))
+    first, offsets = rows.columns()
+    scores, is_label = formula.score(logits), offsets == along.spread(labels - first)
 
     if refs.summary is not None:
-        summary = formula.summarise(along, logits, columns, weights)
+        summary = formula.summarise(along, logits, offsets + along.spread(first), weights)
+        zeros = mosaic.full(rows.size, run, 0, wide)
         summary = summary._replace(target=along.reduce("sum", jnp.where(is_label, scores, zeros)))
-        jax.tree.map(lambda ref, x: threads.store(ref, per_row, x), refs.summary, summary)
+        jax.tree.map(lambda ref, x: windows.store(ref, numbers, x), refs.summary, summary)
         steer = steer and formula.pullback(summary, steer)
     if steer is not None:
-        # A dropped row reads as zeros, so a pullback of zeros gives it a gradient of zeros.
-        steer = jax.tree.map(lambda x: jnp.where(kept != 0, x, jnp.zeros_like(x)), steer)
+        # A dropped row reads as absent classes, so cotangents of zero give it zeros. The peak
+        # stays as it is, so that the compiler reuses the summary's exponentials.
+        zeroed = jax.tree.map(lambda x: jnp.where(kept != 0, x, jnp.zeros_like(x)), steer)
+        steer = zeroed._replace(peak=steer.peak)
         gradient = formula.gradient(along, scores, weights, steer, is_label)
-        threads.store(refs.logits, whole_rows, gradient.astype(refs.logits.dtype))
+        windows.store(refs.logits, rows, gradient.astype(dtype))
 
 
 def sweep(
@@ -286,11 +298,9 @@ def sweep(
     if not isinstance(steer, Pullback):
         summary = formula.summary_like(labels.shape, logits.dtype, class_weights is not None)
     body: Callable[..., None]
-    if vocab * logits.dtype.itemsize <= MAX_SHORT_ROW_BYTES:
-        body = functools.partial(_short_rows, formula, vocab)
-        blocks, warpgroups, scratch = pl.cdiv(rows, LANES), 1, []
-        if class_weights is not None:
-            class_weights = jnp.broadcast_to(class_weights, logits.shape)
+    if (team := _team_size(formula, vocab, logits.dtype)) <= threads.WARP:
+        body = functools.partial(_short_rows, formula, vocab, team)
+        blocks, warpgroups, scratch = pl.cdiv(rows, LANES // team), 1, []
     else:
         plan = _Plan.choose(formula, logits, isinstance(steer, Seed), interpret)
         body = functools.partial(_long_rows, formula, plan)

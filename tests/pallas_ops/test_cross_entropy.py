@@ -14,8 +14,9 @@ from tests.support.losses import assert_close, every_option, expected_rows, rand
 BF16, F16, F32, F64 = jnp.bfloat16, np.float16, np.float32, np.float64
 INF, NAN, LN2 = np.inf, np.nan, np.log(2)
 exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
-# A thread takes a short row and a block a long one, so what holds for a row is tested on both.
-short_and_long = pytest.mark.parametrize("vocab", [3, 301])
+exhaustive_in = pytest.mark.exhaustive_in
+# A team of threads takes a short row and a block a long one, so each property is tested on both.
+short_and_long = pytest.mark.parametrize("vocab", [70, 2051])
 
 
 def both_ways(logits, labels, cotangent=None, **options):
@@ -51,14 +52,15 @@ def padded(rows, vocab, dtype=F32):
     ("shape", "dtype"),
     [
         ((3, 1), F32),
-        ((133, 10), BF16),  # Short rows: a whole block, and part of one.
-        ((9, 65), F16),  # The shortest long row, at every alignment.
-        ((9, 9001), BF16),  # Whole tiles, a partial one, and both edges.
-        ((3, 2048), F32),  # One tile and nothing else.
+        ((133, 10), BF16),  # A thread a row: a whole block, and part of one.
+        ((9, 1000), F16),  # Teams, whose last runs don't all exist.
+        ((9, 9001), BF16),  # Whole tiles, a partial one, and both edges, at every alignment.
+        exhaustive((3, 4096), F32),  # Whole tiles and nothing else.
         exhaustive((256, 32), F32),
-        exhaustive((5, 64), BF16),
-        exhaustive((5, 33), F32),
-        exhaustive((5, 1026), BF16),
+        exhaustive((5, 2048), BF16),  # The longest short row,
+        exhaustive((9, 2049), F16),  # and the shortest long one.
+        exhaustive((33, 257), F32),
+        exhaustive((5, 2050), BF16),
         exhaustive((3, 50257), F32),
         exhaustive((3, 262147), BF16),  # Too long to hold between the passes.
     ],
@@ -67,7 +69,7 @@ def test_any_vocabulary(implementation, shape, dtype):
     check(*random_batch(shape, dtype))
 
 
-@pytest.mark.parametrize(("vocab", "dtype"), [(7, BF16), (2311, F32), exhaustive(4100, BF16)])
+@pytest.mark.parametrize(("vocab", "dtype"), [(72, BF16), (2311, F32), exhaustive(4100, BF16)])
 def test_every_option_at_once(implementation, vocab, dtype):
     logits, labels = random_batch((2, 4, vocab), dtype)
     absent = np.arange(vocab) % 5 == 1
@@ -86,12 +88,14 @@ def test_random_shapes_and_options(implementation, seed):
     check(logits, labels, **{name: x for name, x in options.items() if rng.random() < 0.4})
 
 
+@exhaustive_in("interpret", "mosaic_gpu")
 @short_and_long
 def test_float64(x64, implementation, vocab):
     logits, labels = random_batch((2, 3, vocab), F64)
     check(logits, labels.astype(np.int64), **every_option(labels.shape, vocab))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("implementation", ["xla", "mosaic_gpu"], indirect=True)
 @short_and_long
 def test_x64_leaves_narrow_types_narrow(x64, implementation, vocab):
@@ -99,6 +103,7 @@ def test_x64_leaves_narrow_types_narrow(x64, implementation, vocab):
     check(logits, labels.astype(np.int64), **every_option(labels.shape, vocab))
 
 
+@exhaustive_in("interpret")
 @short_and_long
 def test_each_row_has_its_own_cotangent(implementation, vocab):
     logits, cotangent = padded(np.zeros((2, 3)), vocab), F32([0, 2])
@@ -106,12 +111,14 @@ def test_each_row_has_its_own_cotangent(implementation, vocab):
     assert_close(gradient[:, :3], [[0, 0, 0], [2 / 3, -4 / 3, 2 / 3]])
 
 
+@exhaustive_in("interpret")
 @short_and_long
 def test_a_confident_label_keeps_its_gradient_in_bfloat16(implementation, vocab):
     for _, gradient in both_ways(padded([[0, 10]], vocab, BF16), np.array([1])):
         np.testing.assert_allclose(F32(gradient[0, :2]), [4.54e-5, -4.54e-5], rtol=0.01)
 
 
+@exhaustive_in("interpret")
 @short_and_long
 @pytest.mark.parametrize("smoothing", [0, 0.1])
 def test_huge_and_absent_logits_lose_nothing(implementation, vocab, smoothing):
@@ -123,6 +130,7 @@ def test_huge_and_absent_logits_lose_nothing(implementation, vocab, smoothing):
         assert not gradient[:, 3:].any()
 
 
+@exhaustive_in("interpret")
 @short_and_long
 def test_the_logits_survive_the_write_in_place(implementation, vocab):
     def total(logits):
@@ -139,6 +147,7 @@ def test_smoothing_leaves_out_ignored_rows(implementation):
     assert float(loss) == pytest.approx(2.0269, abs=1e-4)
 
 
+@exhaustive_in("interpret")
 @short_and_long
 def test_dropped_rows_may_hold_anything(implementation, vocab):
     logits = np.full((4, vocab), NAN, F32)
@@ -147,6 +156,22 @@ def test_dropped_rows_may_hold_anything(implementation, vocab):
     mean = functools.partial(cross_entropy, **options)
     loss, gradient = jax.jit(jax.value_and_grad(mean))(logits, labels)
     assert loss == 0 and not np.asarray(gradient).any()
+
+
+@pytest.mark.parametrize(("gap", "dtype"), [(30, F32), (45, BF16), (200, F32), (1e30, F32)])
+@pytest.mark.parametrize("implementation", ["xla"], indirect=True)
+def test_one_logit_far_above_the_label_and_the_first_columns(implementation, dtype, gap):
+    """On a CPU the peak is guessed from those, and found exactly only if that overflows."""
+    logits, labels = random_batch((3, 301), dtype)
+    logits[2, 200] = gap
+    check(logits, labels)
+
+
+def test_probabilities_on_cpu_are_accurate_over_the_whole_range():
+    logits = np.linspace(-87, 0, 20001, dtype=F32)[None]
+    _, gradient = cross_entropy_and_grad(logits, [20000], scale=2.0**20, implementation="xla")
+    want = 2.0**20 * expected_rows(logits, [20000]).gradient
+    np.testing.assert_allclose(gradient, want, rtol=1e-5)
 
 
 @short_and_long
@@ -161,7 +186,8 @@ def test_a_bad_row_is_nan_and_spoils_no_other(implementation, vocab):
         assert_close(gradient[4:], want.gradient)
 
 
-@pytest.mark.parametrize("vocab", [5, 2311])
+@exhaustive_in("interpret")
+@pytest.mark.parametrize("vocab", [71, 2311])
 def test_stats(implementation, vocab):
     logits, labels = random_batch((2, 4, vocab), F32)
     logits[1, 1, [vocab // 2, vocab - 1]] = 50  # The first of a tie wins.
@@ -196,9 +222,10 @@ def test_one_row_or_none(implementation, shape):
     assert_close(cross_entropy(logits, labels), expected_rows(logits, labels).losses.sum())
 
 
-def test_nested_vmap_over_any_operand(implementation):
-    logits, labels = random_batch((2, 3, 4, 140), F32)
-    weights = np.random.default_rng(0).uniform(0.5, 2, (3, 140)).astype(F32)
+@pytest.mark.parametrize("vocab", [40, exhaustive(1027)])
+def test_nested_vmap_over_any_operand(implementation, vocab):
+    logits, labels = random_batch((2, 3, 4, vocab), F32)
+    weights = np.random.default_rng(0).uniform(0.5, 2, (3, vocab)).astype(F32)
 
     def total(logits, labels, weights):
         options = {"class_weights": weights, "label_smoothing": 0.2}
@@ -215,7 +242,7 @@ def test_nested_vmap_over_any_operand(implementation):
 
 
 def test_scan_and_checkpoint(implementation):
-    logits, labels = random_batch((2, 3, 140), F32)
+    logits, labels = random_batch((2, 3, 40), F32)
     loss = functools.partial(cross_entropy, reduction="sum")
     if implementation != "interpret":  # The interpreter has effects, which `checkpoint` refuses.
         loss = jax.checkpoint(loss)
@@ -226,6 +253,7 @@ def test_scan_and_checkpoint(implementation):
     assert_close(jax.jit(jax.grad(total))(logits), expected_rows(logits, labels).gradient)
 
 
+@exhaustive_in("reference", "interpret")
 @pytest.mark.parametrize("implementation", ["reference", "xla", "interpret"], indirect=True)
 def test_second_derivatives(x64, implementation):
     logits, labels = random_batch((2, 3, 5), F64)

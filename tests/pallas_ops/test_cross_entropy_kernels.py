@@ -84,11 +84,15 @@ def test_costs_of_the_forward_and_backward_passes(vocab):
         assert kernel.spill_bytes == 0
 
 
-def test_short_rows_share_a_block():
-    [kernel] = compiled(cross_entropy_and_grad, 65536, 10).kernels
-    counts = execute_last_rows(kernel, (65536, 10), np.arange(128) % 10)
-    assert kernel.blocks == 65536 // 128 and kernel.spill_bytes == 0
-    assert moved(counts, buffer=0) == 4 * 128 * 10
+@pytest.mark.parametrize(
+    ("vocab", "rows_in_a_block", "instructions"), [(10, 128, 19), (257, 16, 18), (1000, 8, 16)]
+)
+def test_short_rows_share_a_block(vocab, rows_in_a_block, instructions):
+    [kernel] = compiled(cross_entropy_and_grad, 65536, vocab).kernels
+    counts = execute_last_rows(kernel, (65536, vocab), np.arange(rows_in_a_block) % vocab)
+    assert kernel.blocks == 65536 // rows_in_a_block and kernel.spill_bytes == 0
+    assert moved(counts, buffer=0) == 4 * rows_in_a_block * vocab
+    assert counts.instructions <= instructions * rows_in_a_block * vocab
     assert counts.bytes_in_flight * kernel.threads * kernel.resident_blocks >= 16 << 10
 
 
@@ -128,7 +132,7 @@ def test_warpgroups_do_not_race_in_the_interpreter(monkeypatch):
 
 
 @pytest.mark.every_architecture
-@pytest.mark.parametrize("vocab", [31, 50257])
+@pytest.mark.parametrize("vocab", [1023, 50257])
 def test_every_option_executes_without_spills(vocab):
     logits, labels = random_batch((2, 3, vocab), BF16)
     options = every_option(labels.shape, vocab)

@@ -15,6 +15,7 @@ from tests.support.losses import assert_close, every_option, expected_head, rand
 
 BF16, F32 = jnp.bfloat16, np.float32
 exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
+exhaustive_in = pytest.mark.exhaustive_in
 
 
 def loss_of(head, labels, **options):
@@ -42,11 +43,14 @@ def check(head, labels, reduction="mean", chunk_size=4, **options):
         assert_close(gradient, wanted, floor=5e-6)
 
 
-@pytest.mark.parametrize("reduction", ["mean", exhaustive("sum"), "none"])
-def test_every_option_at_once(implementation, reduction):
-    head, labels = random_head((2, 7), vocab=141)
-    head[2][np.setdiff1d(range(141), labels)[:9]] = -np.inf  # Absent classes.
-    check(head, labels, reduction, **every_option(labels.shape, 141))
+@pytest.mark.parametrize(
+    ("reduction", "vocab"),
+    [("mean", 1031), ("none", 41), exhaustive("sum", 41), exhaustive("none", 1031)],
+)
+def test_every_option_at_once(implementation, reduction, vocab):
+    head, labels = random_head((2, 7), vocab)
+    head[2][np.setdiff1d(range(vocab), labels)[:9]] = -np.inf  # Absent classes.
+    check(head, labels, reduction, **every_option(labels.shape, vocab))
 
 
 @pytest.mark.parametrize("reduction", ["sum", exhaustive("mean"), exhaustive("none")])
@@ -83,6 +87,7 @@ def test_the_bias_counts_when_hidden_is_zero(implementation):
     assert float(loss) == pytest.approx(0.4076, abs=1e-4)
 
 
+@exhaustive_in("interpret", "mosaic_gpu")
 def test_the_weight_gradient_is_summed_in_float32(implementation):
     # The executors of kernels are slow, and a sum in bfloat16 stalls at 256 chunks.
     chunks = 300 if implementation == "mosaic_gpu" else 1024
@@ -126,6 +131,7 @@ def test_stats(implementation):
     np.testing.assert_array_equal(stats.argmax, want.argmax)
 
 
+@exhaustive_in("reference", "interpret")
 @pytest.mark.parametrize("implementation", ["reference", "xla", "interpret"], indirect=True)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_second_derivatives(x64, implementation, reduction):
