@@ -258,18 +258,24 @@ def models_past_the_limits():
         constant("y = Tile(x, repeats)", x=[[1]], repeats=[2**20, 2**20]),
         constant("y = Expand(x, shape)", x=[[1]], shape=[2**20, 2**20]),
         constant(f"{doublings} y = Identity(x40)", x0=[1]),
+        constant(
+            """y = If(c) <then_branch = t () => (p) { p = ConstantOfShape(shape) },
+                          else_branch = e () => (q) { q = Identity(shape) }>""",
+            c=True,
+            shape=[2**20, 2**20],
+        ),
         sparse,
     ]
 
 
 LOAD_UNDER_A_CAP = """
-import resource, sys
+import resource, sys, time
 import jax, graph.onnx
 
 jax.numpy.zeros(1).block_until_ready()
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**29,) * 2)
-resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 10,) * 2)
 for path in sys.argv[1:]:
     try:
         graph.load_onnx(path)
