@@ -311,9 +311,8 @@ def silu_gate(
 
     One backward kernel gives both gradients. It recomputes `silu(a)`, so only `a` and `b` are kept.
     """
-    arrays, dtype = promote("silu_gate", {"a": a, "b": b})
-    formula = Rounded(_silu_gate, float_type(dtype))
-    return apply("silu_gate", formula, *arrays, implementation=implementation)
+    arrays, dtype = promote("silu_gate", {"a": a, "b": b}, to_float=True)
+    return apply("silu_gate", Rounded(_silu_gate, dtype), *arrays, implementation=implementation)
 
 
 def tanh(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:

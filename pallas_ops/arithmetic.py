@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from .dispatch import Implementation
 from .elementwise import apply
 from .formula import Rounded, with_slopes
-from .operands import ALL_TYPES, check_dtype, float_type, is_float, promote
+from .operands import ALL_TYPES, check_dtype, is_float, promote
 
 
 def _arithmetic(
@@ -24,9 +24,8 @@ def _arithmetic(
     divides: bool = False,
     **operands: ArrayLike,
 ) -> Array:
-    arrays, dtype = promote(op, operands)
-    formula = Rounded(function, float_type(dtype) if divides else dtype)
-    return apply(op, formula, *arrays, implementation=implementation)
+    arrays, dtype = promote(op, operands, to_float=divides)
+    return apply(op, Rounded(function, dtype), *arrays, implementation=implementation)
 
 
 def add(a: ArrayLike, b: ArrayLike, *, implementation: Implementation | None = None) -> Array:

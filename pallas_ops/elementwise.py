@@ -76,7 +76,8 @@ def elementwise(formula: Callable[..., Any], *, name: str | None = None) -> Call
 
 
 def _scalars(operands: Sequence[Array]) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct((), x.dtype, weak_type=x.weak_type) for x in operands]
+    types = map(jax.typeof, operands)
+    return [jax.ShapeDtypeStruct((), x.dtype, weak_type=x.weak_type) for x in types]
 
 
 def apply(
@@ -87,6 +88,7 @@ def apply(
 
 
 def _evaluate(op: str, formula: Formula, implementation: Resolved, *operands: Array) -> Array:
+    operands = tuple(map(jnp.asarray, operands))  # Under `disable_jit` nothing else converts them.
     if implementation in ("reference", "xla"):
         return formula(*operands)
 

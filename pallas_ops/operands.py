@@ -73,15 +73,20 @@ def constant(op: str, name: str, value: Any, dtype: np.dtype) -> np.ndarray:
 
 
 def promote(
-    op: str, operands: Mapping[str, ArrayLike], allowed: Collection[np.dtype] = NUMBERS
+    op: str,
+    operands: Mapping[str, ArrayLike],
+    allowed: Collection[np.dtype] = NUMBERS,
+    *,
+    to_float: bool = False,
 ) -> tuple[list[Any], np.dtype]:
-    """The checked operands and their common type.
+    """The checked operands and their common type, or with `to_float` its `float_type`.
 
     Only weakly typed operands are cast. The rest are converted as a kernel reads them.
     """
     check(op, operands)
     dtype = jnp.result_type(*operands.values())
     check_dtype(op, " with ".join(operands), dtype, allowed)
+    dtype = float_type(dtype) if to_float else dtype
 
     def settle(name: str, x: Any) -> Any:
         if is_python_number(x):

@@ -13,7 +13,7 @@ _WORD = 32
 
 def _ranks(mask: Array, index_type: Any) -> Array:
     """For each element, how many true ones come before it."""
-    bits = jnp.uint32(1) << jnp.arange(_WORD, dtype=jnp.uint32)
+    bits = jnp.uint32(1) << jnp.arange(_WORD, dtype=jnp.uint32)[None]
     grid = jnp.pad(mask, (0, -mask.size % _WORD)).reshape(-1, _WORD)
     words = jnp.sum(grid * bits, axis=1, dtype=jnp.uint32)
     counts = lax.population_count(words).astype(index_type)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from scipy.special import expit, log_ndtr, ndtr
 
 import pallas_ops
@@ -17,6 +18,13 @@ ULPS = 4
 SIZE = 2048  # One whole tile, or two: a single block and code path keep each check quick.
 FLOATS = ["float32", "bfloat16", "float16", "float64"]
 INTEGERS = ["int32", "int64", "int8", "int16", "uint8", "uint16", "uint32", "uint64"]
+
+
+exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
+
+
+def only_on(*names):
+    return pytest.mark.parametrize("implementation", names, indirect=True)
 
 
 @dataclasses.dataclass(eq=False)

@@ -15,15 +15,10 @@ from pallas_ops.kernels import compaction as kernels
 from pallas_ops.kernels.compaction import TILE
 from tests import support
 
-exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
-
-
-def only_on(*names):
-    return pytest.mark.parametrize("implementation", names, indirect=True)
-
+from .elementwise_cases import exhaustive, only_on
 
 # The interpreter takes about a second for each launch, so the quick run gives it the main cases.
-interpret_in_full = only_on("reference", "xla", "mosaic_gpu", exhaustive("interpret"))
+interpret_in_full = pytest.mark.exhaustive_in("interpret")
 
 
 def numpy_select(x, mask, size, fill=0):
@@ -84,13 +79,22 @@ def test_bits_are_moved_in_order(implementation):
 
 
 @interpret_in_full
-@pytest.mark.parametrize("dtype", ["bool", "float32", "int64"])
+@pytest.mark.parametrize("dtype", ["bool", exhaustive("float32"), "int64"])
 def test_every_width(implementation, dtype):
     check_dtype(dtype)
 
 
-@only_on("reference", "xla", exhaustive("mosaic_gpu"))
-@pytest.mark.parametrize("dtype", ["int8", "float16", "uint32", "float64"])
+@pytest.mark.exhaustive_in("mosaic_gpu", "interpret", "reference")
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        "int8",
+        "float16",
+        "int32",
+        "float64",
+        *map(exhaustive, ["uint8", "int16", "uint16", "uint32", "uint64"]),
+    ],
+)
 def test_every_other_dtype(implementation, dtype):
     check_dtype(dtype)
 
@@ -106,7 +110,7 @@ def test_small_and_broadcast_shapes(implementation, shape, mask_shape, supply, s
     check_all_three(x, rng.random(mask_shape) < 0.7, source, np.float32(-1), size)
 
 
-@only_on("xla", "mosaic_gpu")
+@pytest.mark.exhaustive_in("mosaic_gpu", "interpret", "reference")
 @pytest.mark.parametrize("seed", [0, *map(exhaustive, range(1, 3))])
 def test_random_shapes_and_masks(implementation, seed):
     rng = np.random.default_rng(seed)
@@ -139,6 +143,12 @@ def test_a_concrete_mask_sizes_the_result_even_under_jit(implementation):
     mask, x = jnp.array([True, False, True]), np.arange(6.0).reshape(2, 3)
     np.testing.assert_array_equal(jax.jit(lambda x: masked_select(x, mask))(x), [0, 2, 3, 5])
     assert masked_select(x, np.zeros(3, bool)).shape == (0,)
+
+
+def test_nothing_relies_on_rank_promotion():
+    x = np.float32([0, 5, 7])
+    with jax.numpy_rank_promotion("raise"):
+        np.testing.assert_array_equal(masked_select(x, x > 0), [5, 7])
 
 
 def test_x_and_source_promote_and_python_numbers_are_weak():
@@ -180,6 +190,7 @@ def test_a_mask_too_large_to_count_is_an_error():
 MASK = np.array([1, 0, 1, 1, 0, 1], bool)
 
 
+@interpret_in_full
 def test_each_op_is_the_others_gradient(implementation):
     """Truncation, padding and a short source included; what isn't selected may be NaN."""
 
@@ -201,7 +212,7 @@ def round_trip(x, scalar):
     return jnp.sin(masked_scatter(scalar, ~MASK, selected[::-1]) * x)
 
 
-@only_on("reference", "xla", exhaustive("interpret"), exhaustive("mosaic_gpu"))
+@pytest.mark.exhaustive_in("mosaic_gpu", "interpret", "reference")
 def test_second_derivatives(implementation):
     modes = ["fwd", "rev"] if implementation == "reference" else ["rev"]
     arguments = np.linspace(0.1, 1, 6, dtype=np.float32), np.float32(0.5)
@@ -218,7 +229,7 @@ def test_hessian_scan_and_checkpoint(implementation):
     np.testing.assert_array_equal(jax.jit(jax.hessian(energy))(x), np.diag(12 * x * MASK))
 
 
-@interpret_in_full
+@pytest.mark.exhaustive_in("mosaic_gpu", "interpret", "reference")
 def test_nested_vmap(implementation):
     rng, length = np.random.default_rng(3), TILE + 3
     x, mask = rng.random((length, 2), np.float32), rng.random((3, length)) < 0.5
@@ -231,19 +242,21 @@ def test_nested_vmap(implementation):
         assert_same_bits(scattered[i, j], numpy_scatter(x[:, i], mask[j], source[j]))
 
 
+@pytest.mark.exhaustive_in("mosaic_gpu", "interpret")
 def test_an_empty_batch(implementation):
     x = np.zeros((0, 3), np.float32)
     results = jax.vmap(lambda x: all_three(x, x, x, 0.0, 2))(x)
     assert [result.shape for result in results] == [(0,), (0, 2), (0, 3)]
 
 
-@only_on("reference", "xla")
+@only_on(exhaustive("reference"), "xla")
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
-def test_order_spans_the_shards(implementation, axis_type):
-    mesh = jax.make_mesh((4,), ("data",), (axis_type,), devices=jax.devices("cpu"))
+@pytest.mark.parametrize("sizes", [(1, 4), exhaustive((2, 2))], ids=str)
+def test_order_spans_the_shards(implementation, axis_type, sizes):
+    mesh = jax.make_mesh(sizes, ("rows", "data"), (axis_type,) * 2, devices=jax.devices("cpu"))
     x = np.arange(48, dtype=np.float32).reshape(6, 8)
     with jax.set_mesh(mesh):
-        sharded = jax.device_put((x, x % 3 == 0, -x), NamedSharding(mesh, P(None, "data")))
+        sharded = jax.device_put((x, x % 3 == 0, -x), NamedSharding(mesh, P("rows", "data")))
         check_all_three(*sharded, np.float32(0), 20)
         gradient = jax.jit(jax.grad(lambda *xs: masked_scatter(*xs).sum()))(*sharded)
         by_column = jax.vmap(lambda *xs: all_three(*xs, 0.0, 2)[1], 1)(*sharded)

@@ -15,10 +15,17 @@ import pallas_ops
 from pallas_ops import elementwise
 from tests import support
 
-from .elementwise_cases import SILU_GATE, assert_close, with_gradients
+from .elementwise_cases import (
+    CASES,
+    SILU_GATE,
+    assert_close,
+    exhaustive,
+    only_on,
+    with_gradients,
+)
 
 BF16 = jnp.bfloat16
-kernels_only = pytest.mark.parametrize("implementation", ["mosaic_gpu", "interpret"], indirect=True)
+kernels_only = only_on("mosaic_gpu", "interpret")
 COLLECTIVE = re.compile(r" (all-gather|all-to-all|all-reduce|collective-permute)(?:-start)?\(")
 
 
@@ -78,14 +85,13 @@ def test_lengths_around_the_tile(shape, implementation):
     ],
     ids=str,
 )
+@pytest.mark.exhaustive_in("interpret", "reference")
 def test_broadcasts(shapes, implementation):
     check_gated(shapes)
 
 
 @kernels_only
-@pytest.mark.parametrize(
-    "seed", [pytest.param(i, marks=pytest.mark.exhaustive if i > 3 else ()) for i in range(16)]
-)
+@pytest.mark.parametrize("seed", [0, *map(exhaustive, range(1, 16))])
 def test_random_shapes_and_broadcasts(seed, implementation):
     rng = np.random.default_rng(seed)
     shape = np.array([])
@@ -176,6 +182,7 @@ def test_bad_formulas():
 # Transforms.
 
 
+@pytest.mark.exhaustive_in("interpret", "reference")
 def test_nested_vmap_over_any_axes(implementation):
     rng = np.random.default_rng(0)
     a, b = whole_numbers(rng, (5, 3, 4)), whole_numbers(rng, (4,))
@@ -193,12 +200,14 @@ def test_nested_vmap_past_the_limit_of_a_second_grid_axis(implementation):
     np.testing.assert_array_equal(jax.jit(jax.vmap(jax.vmap(pallas_ops.mul)))(a, b), a * b)
 
 
+@pytest.mark.exhaustive_in("interpret", "reference")
 def test_grad_of_vmap_with_a_shared_operand(implementation):
     a, b = np.ones((1024, 2), BF16), np.array([1, 2], BF16)  # A bfloat16 sum would stall at 256.
     _, (da, db) = jax.jit(with_gradients(jax.vmap(pallas_ops.mul, (0, None))))(a, b)
     np.testing.assert_equal(jax.device_get((da, db)), (np.tile(b, (1024, 1)), [1024, 1024]))
 
 
+@pytest.mark.exhaustive_in("interpret", "reference")
 def test_scan_and_eager_grad(implementation):
     def product(x, factors):
         return lax.scan(lambda x, y: (pallas_ops.mul(x, y), None), x, factors)[0].sum()
@@ -208,7 +217,7 @@ def test_scan_and_eager_grad(implementation):
 
 
 # The interpreter's effects are refused by `checkpoint`.
-@pytest.mark.parametrize("implementation", ["mosaic_gpu", "xla", "reference"], indirect=True)
+@only_on("mosaic_gpu", "xla", "reference")
 def test_checkpoint(implementation):
     cube = jax.checkpoint(lambda x: pallas_ops.mul(pallas_ops.mul(x, x), x))
     _, [gradient] = jax.jit(with_gradients(cube))(np.float32([1, 2]))
@@ -218,6 +227,13 @@ def test_checkpoint(implementation):
 def test_hessian(implementation):
     hessian = jax.jit(jax.hessian(lambda x: pallas_ops.mul(x, pallas_ops.pow(x, 2)).sum()))
     np.testing.assert_array_equal(hessian(np.float32([1, 2])), [[6, 0], [0, 12]])
+
+
+def test_numpy_operands_and_numbers_with_jit_disabled():
+    x = np.float32([1, 2])
+    with jax.disable_jit():
+        np.testing.assert_array_equal(pallas_ops.mul(x, 3), 3 * x)
+        np.testing.assert_array_equal(gated(x, 3, x > 1), [-5, 6])
 
 
 def test_the_default_takes_xla_on_cpu_and_differentiates_there():
@@ -292,3 +308,61 @@ def test_kernels_on_sharded_operands_need_no_collective(style):
         program = support.compile_for_gpu(step, x, x, mask, out_shardings=x.sharding)
     assert not COLLECTIVE.findall(program.hlo)
     assert [kernel.blocks for kernel in program.kernels] == [16 if style == "shard_map" else 8] * 4
+
+
+def every_op(x, row):
+    """Each op's value and gradients, with a broadcast operand wherever it takes several."""
+    functions = {
+        str(case): lambda x, row, case=case: case(*(x, row, 2 * x)[: case.arity]).astype(x.dtype)
+        for case in CASES
+    }
+    functions["where"] = lambda x, row: pallas_ops.where(x > 1, row, x)
+    functions["masked_fill"] = lambda x, row: pallas_ops.masked_fill(x, row > 1, row)
+    results = {name: jax.vjp(function, x, row) for name, function in functions.items()}
+    return {name: (value, pullback(x)) for name, (value, pullback) in results.items()}
+
+
+def laid_out(style, mesh_of, sizes):
+    """A mesh, the shardings of `every_op`'s operands, and the function to call on them."""
+    mesh = mesh_of(AxisType.Explicit if style == "explicit" else AxisType.Auto, **sizes)
+    whole, columns = P(*sizes), P(*list(sizes)[1:])
+    function = every_op
+    if style == "shard_map":
+        names = jax.eval_shape(every_op, 1.0, 1.0)
+        results = dict.fromkeys(names, (whole, (whole, columns)))
+        function = jax.shard_map(every_op, in_specs=(whole, columns), out_specs=results)
+    return mesh, (NamedSharding(mesh, whole), NamedSharding(mesh, columns)), function
+
+
+def cpu_mesh(axis_type, **sizes):
+    axis_types = (axis_type,) * len(sizes)
+    return jax.make_mesh((*sizes.values(),), (*sizes,), axis_types, devices=jax.devices("cpu"))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("sizes", [{"data": 4}, {"data": 2, "model": 2}], ids=str)
+@pytest.mark.parametrize("style", ["explicit", "automatic", "shard_map"])
+def test_every_op_on_four_devices_gives_the_results_of_one(style, sizes):
+    rng = np.random.default_rng(0)
+    xs = tuple(rng.uniform(0.1, 4, shape).astype(np.float32) for shape in [(8, 6), (6,)])
+    want = jax.device_get(jax.jit(every_op)(*xs))
+    mesh, shardings, function = laid_out(style, cpu_mesh, sizes)
+    with jax.set_mesh(mesh):
+        got = jax.jit(function)(*jax.device_put(xs, shardings))
+    for name, results in got.items():
+        assert results[0].sharding.is_equivalent_to(shardings[0], 2), name
+        for pair in zip(jax.tree.leaves(results), jax.tree.leaves(want[name]), strict=True):
+            np.testing.assert_allclose(*pair, rtol=1e-5, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.exhaustive
+def test_no_op_gathers_on_four_gpus():
+    """Under automatic sharding, the one style in which the compiler may choose to gather."""
+    mesh, shardings, function = laid_out("automatic", support.gpu_mesh, {"data": 2, "model": 2})
+    pairs = zip([(8, 1024), (1024,)], shardings, strict=True)
+    xs = [jax.ShapeDtypeStruct(shape, BF16, sharding=sharding) for shape, sharding in pairs]
+    with jax.set_mesh(mesh):
+        program = support.compile_for_gpu(function, *xs)
+    assert set(COLLECTIVE.findall(program.hlo)) == {"all-reduce"}  # Of the gradients of `row`.
+    assert len(program.kernels) > len(CASES)
+    assert {kernel.blocks for kernel in program.kernels} == {1}  # A quarter of `x` is one tile.

@@ -10,7 +10,7 @@ import pytest
 import pallas_ops
 from tests import support
 
-from .elementwise_cases import CASES, FLOATS, INTEGERS, SILU_GATE, assert_close, x64_for
+from .elementwise_cases import CASES, FLOATS, INTEGERS, SILU_GATE, assert_close, exhaustive, x64_for
 
 BF16 = jnp.bfloat16
 HIDDEN = (8192, 14336)
@@ -75,6 +75,14 @@ def fill_scores(scores, mask):
     return pallas_ops.masked_fill(scores, mask, -jnp.inf)
 
 
+@pytest.mark.exhaustive
+def test_masked_fill_is_one_pass_each_way():
+    x, mask = array(HIDDEN, BF16), array(HIDDEN, bool)
+    same_shape = support.compile_for_gpu(pallas_ops.masked_fill, x, mask, x)
+    check_streams(same_shape, 5, 2)
+    check_streams(support.compile_for_gpu(backward(fill_scores), x, x, mask), 3, 2)
+
+
 def execute_first_block(program, *buffers):
     [kernel] = program.kernels
     counts = support.execute(kernel, *(np.zeros(x.shape, x.dtype) for x in buffers), blocks=[0])
@@ -125,7 +133,7 @@ def test_a_broadcast_operand_and_its_gradient_are_never_expanded(shape):
 
 
 @pytest.mark.every_architecture
-@pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS[:3], "bool"])
+@pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS[:3], *map(exhaustive, INTEGERS[3:]), "bool"])
 def test_every_path_of_the_kernel_compiles_in_every_type(dtype):
     """Whole tiles and a tail, each kind of gather, libdevice, and the backward kernel."""
 

@@ -22,6 +22,8 @@ from .elementwise_cases import (
     INTEGERS,
     ULPS,
     assert_close,
+    exhaustive,
+    only_on,
     samples,
     with_gradients,
     x64_for,
@@ -31,17 +33,18 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning"
 BF16 = jnp.bfloat16
 
 
-def table(cases, dtypes, implementations=IMPLEMENTATIONS, always=()):
-    """Every combination. The quick run has `always`, and one more for each case, in rotation."""
+def table(cases, dtypes, implementations=IMPLEMENTATIONS, always=(), every=1):
+    """Every combination. The quick run has `always`, and for each `every`-th case one in turn."""
     rows = list(itertools.product(dtypes, implementations))
+    turns = {case: rows[7 * i % len(rows)] for i, case in enumerate(cases[::every])}
     parameters = [
         pytest.param(
             case,
             *row,
             id="-".join([str(case), *row]),
-            marks=() if row in (*always, rows[5 * i % len(rows)]) else pytest.mark.exhaustive,
+            marks=() if row in (*always, turns.get(case)) else pytest.mark.exhaustive,
         )
-        for i, case in enumerate(cases)
+        for case in cases
         for row in rows
     ]
     names = "case, dtype, implementation"
@@ -58,7 +61,7 @@ def test_the_table_has_every_activation():
     assert len({case.name for case in ACTIVATIONS}) == 21
 
 
-@table(DIFFERENTIABLE, FLOATS, always=[("float32", "mosaic_gpu")])
+@table(DIFFERENTIABLE, FLOATS, always=[("float32", "mosaic_gpu")], every=2)
 def test_values_and_gradients(case, dtype, implementation):
     flushes = implementation != "mosaic_gpu"  # On CPU, XLA takes subnormals for zero.
     xs = samples(dtype, case.arity, subnormals=not flushes)
@@ -72,6 +75,9 @@ def test_values_and_gradients(case, dtype, implementation):
     ulps = 2 * ULPS if dtype == "float64" else ULPS
     assert value.dtype == dtype
     assert_close(value, case.value(*xs), ulps, np.fmax(case.value_scale(*xs), floor), xs)
+    if case.name in ("add", "sub", "mul", "div", "pow", "mod", "fmod"):  # IEEE 754 signs zeros.
+        zero = (value == 0) & (case.value(*xs) == 0)
+        np.testing.assert_array_equal(np.signbit(value[zero]), np.signbit(case.value(*xs)[zero]))
     finite = np.isfinite(xs).all(axis=0)
     slopes = zip(gradients, case.slopes(*xs), case.slope_scales(*xs), strict=True)
     for gradient, slope, scale in slopes:
@@ -81,7 +87,7 @@ def test_values_and_gradients(case, dtype, implementation):
         assert_close(gradient, slope, ulps, np.fmax(scale, floor), xs, defined)
 
 
-@pytest.mark.parametrize("implementation", ["xla"], indirect=True)
+@only_on("xla")
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_no_activation_gives_nan_for_a_finite_input(dtype, implementation):
     x = np.arange(2**16, dtype=np.uint16).view(dtype)
@@ -105,35 +111,24 @@ def _integer_samples(case, dtype):
     return xs
 
 
-@table([case for case in DIFFERENTIABLE if case.keeps_integers], ["int32", "int64", "int8"])
+@table([case for case in DIFFERENTIABLE if case.keeps_integers], INTEGERS)
 def test_integers_are_exact(case, dtype, implementation):
     xs = _integer_samples(case, dtype)
     with x64_for(dtype):
         np.testing.assert_array_equal(case(*xs), case.value(*xs), strict=True)
 
 
-@pytest.mark.parametrize("implementation", ["xla", "mosaic_gpu"], indirect=True)
-@pytest.mark.parametrize("dtype", [x for x in INTEGERS if x not in ("int32", "int64", "int8")])
-def test_the_other_integers_are_exact(dtype, implementation):
-    cases = [case for case in DIFFERENTIABLE if case.keeps_integers and case.name != "pow"]
-    xs = samples(dtype, 3)
-    checksum = pallas_ops.elementwise(lambda *xs: sum(case(*xs[: case.arity]) for case in cases))
-    with x64_for(dtype):
-        want = sum(case.value(*xs[: case.arity]) for case in cases)
-        np.testing.assert_array_equal(checksum(*xs), want, strict=True)
-
-
 @table(
     [case for case in DIFFERENTIABLE if not case.keeps_integers],
-    ["int32", "int64"],
-    ["xla", "reference", "interpret"],
+    ["int32", "int64", "int8"],
+    every=2,
 )
 def test_integers_give_a_float_where_the_result_is_no_integer(case, dtype, implementation):
     xs = [x % 19 - 9 for x in samples(dtype, case.arity)]
     with x64_for(dtype):
         value = np.asarray(case(*xs))
     xs = [x.astype(float) for x in xs]
-    assert value.dtype == dtype.replace("int", "float")
+    assert value.dtype == ("float64" if dtype == "int64" else "float32")
     assert_close(value, case.value(*xs), 2 * ULPS, case.value_scale(*xs), xs)
 
 
@@ -143,7 +138,10 @@ def test_comparisons(case, dtype, implementation):
     np.testing.assert_array_equal(case(*xs), case.value(*xs), strict=True)
 
 
-@pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS, "bool"])
+@pytest.mark.parametrize(
+    "dtype",
+    [x if x in ("float16", "uint64") else exhaustive(x) for x in [*FLOATS, *INTEGERS, "bool"]],
+)
 def test_all_comparisons_in_every_type(dtype, implementation):
     def packed(a, b):
         return sum(
@@ -164,7 +162,7 @@ def test_a_comparison_as_a_float_has_no_gradient(implementation):
     assert not gradient.any()
 
 
-@table(DIFFERENTIABLE, ["float64"], ["xla", "interpret", "reference"])
+@table(DIFFERENTIABLE, ["float64"], ["xla", "interpret", "reference"], every=4)
 def test_derivatives_of_the_second_order(case, dtype, implementation):
     # Away from every kink, and positive where `pow` needs it.
     xs = [[0.3, 1.2, 2.7, 4.4, 7.1], [1.7, 0.9, -2.1, 3.3, 0.8], [1.1, 2.4, -3.5, 3.9, 9.0]]
@@ -176,7 +174,7 @@ def test_derivatives_of_the_second_order(case, dtype, implementation):
         check_grads(jax.jit(case), xs, order=2, modes=modes, eps=1e-5)
 
 
-@pytest.mark.parametrize("implementation", ["xla", "interpret"], indirect=True)
+@only_on("xla", exhaustive("interpret"))
 def test_second_derivatives_at_zero(implementation):
     """The stable formulas switch branches at 0, where the functions themselves are smooth."""
     want = {"silu": 0.5, "softplus": 0.25, "logsigmoid": -0.25, "sigmoid": 0, "mish": 0.64}
@@ -191,6 +189,7 @@ def test_signed_zeros_and_exact_remainders(implementation):
         assert np.asarray(op(a, b)).tobytes() == exact(a, b).tobytes()
 
 
+@pytest.mark.exhaustive_in("interpret", "reference")
 def test_pow_at_zero_and_with_integer_exponents(implementation):
     gradient = jax.jit(jax.grad(lambda a, b: pallas_ops.pow(a, b).sum()))
     np.testing.assert_array_equal(gradient(np.zeros(3, np.float32), np.arange(3)), [0, 1, 0])
@@ -199,6 +198,7 @@ def test_pow_at_zero_and_with_integer_exponents(implementation):
     assert pallas_ops.pow(np.float32(-2), -3) == -0.125
 
 
+@pytest.mark.exhaustive_in("mosaic_gpu", "interpret", "reference")
 def test_clip_with_one_bound_or_none(implementation):
     x = np.array([-2, 0, 1, 3], np.float32)
     low = jax.jit(with_gradients(lambda x, low: pallas_ops.clip(x, low)))(x, 0.0)
@@ -219,6 +219,12 @@ def test_integer_options_promote_and_do_not_wrap():
     np.testing.assert_array_equal(got, np.int32([7, 100]), strict=True)
 
 
+def test_a_divisor_need_not_fit_the_integers_that_it_divides():
+    np.testing.assert_array_equal(
+        pallas_ops.div(np.uint8([64]), 256), np.float32([0.25]), strict=True
+    )
+
+
 def test_options_that_compare_equal_do_not_share_a_trace():
     assert [np.signbit(pallas_ops.threshold(-1.0, 0, zero)) for zero in (0.0, -0.0)] == [0, 1]
 
@@ -235,7 +241,7 @@ def test_options_that_compare_equal_do_not_share_a_trace():
         (2, 3),
     ],
 )
-@pytest.mark.parametrize("implementation", ["xla", "mosaic_gpu"], indirect=True)
+@only_on("xla", exhaustive("mosaic_gpu"))
 def test_promotion_is_that_of_jax(a, b, implementation):
     for call in pallas_ops.mul, jax.jit(pallas_ops.mul):
         np.testing.assert_array_equal(call(a, b), jnp.multiply(a, b), strict=True)
