@@ -72,7 +72,8 @@ def _parse(line: str) -> tuple[str, str]:
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
-        raise ValueError(f"not JSON ({error.msg}: column {error.colno})") from None
+        problem = f"{error.msg}: column {error.colno}"
+        raise ValueError(f"not JSON ({problem}); each line must be one whole object") from None
     if not isinstance(record, dict):
         raise ValueError('expected an object with a "prompt" and an "answer"')
     for key in ("prompt", "answer"):

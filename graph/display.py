@@ -3,6 +3,8 @@
 import math
 
 from .ir import Graph, Node
+from .op import Op
+from .ops import Custom, Fused
 from .tensor import Edge, Tensor
 from .values import spell
 
@@ -17,7 +19,7 @@ def summary(graph: Graph) -> str:
         totals = {kind: totals[kind] + counts[kind] for kind in totals}
         inputs = ", ".join(graph.nodes[index].name for index in node.producers)
         count = f"{counts[True]:,}" if counts[True] else ""
-        rows.append((node.name, node.op.kind, inputs, _results(node), count))
+        rows.append((node.name, _title(node.op), inputs, _results(node), count))
     # One node with many inputs shouldn't widen every row.
     widths = [min(max(map(len, column)), 48) for column in zip(*rows, strict=True)]
     lines = [
@@ -32,12 +34,19 @@ def summary(graph: Graph) -> str:
 def to_dot(graph: Graph) -> str:
     lines = ["digraph {", "  node [shape=box];"]
     for node in graph.nodes:
-        lines.append(f"  n{node.index} [label={_label(node.name, node.op.kind, _results(node))}];")
+        label = _label(node.name, _title(node.op), _results(node))
+        lines.append(f"  n{node.index} [label={label}];")
         lines += [f"  n{source} -> n{node.index};" for source in node.producers]
     for position, (edge, name) in enumerate(zip(graph.outputs, graph.output_names, strict=True)):
         lines.append(f"  output{position} [label={_label(name)}, shape=oval];")
         lines.append(f"  n{edge.node} -> output{position};")
     return "\n".join([*lines, "}", ""])
+
+
+def _title(op: Op) -> str:
+    if isinstance(op, Fused):
+        return f"{op.kind}({', '.join(map(_title, op.members))})"
+    return f"{op.kind}({op.name})" if isinstance(op, Custom) and op.name else op.kind
 
 
 def _results(node: Node) -> str:

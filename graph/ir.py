@@ -6,19 +6,17 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from pallas_ops import Implementation
 
-from .fields import as_dtype
 from .op import Op, Weight
 from .ordering import sort_topologically
 from .shapes import ShapeInference
 from .sizes import Shape
-from .sources import Constant, Input, Parameter
+from .sources import Constant, Input, Parameter, free_weight
 from .tensor import Edge, Tensor
-from .values import NodeError, TensorType, is_float, is_string
+from .values import NodeError, TensorType, is_string
 
 if TYPE_CHECKING:
     from .compiler import Model
@@ -118,15 +116,10 @@ class Graph:
         `init` is a number, an array, or a function `(key, shape, dtype)`. Floats default to a
         normal distribution of deviation 0.02, and other types to zero.
         """
-        dtype = as_dtype(dtype)
-        if init is None:
-            init = jax.nn.initializers.normal(0.02) if is_float(dtype) else 0
-        if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
-            raise ValueError(f"Parameter {name!r}: shape must hold known sizes, got {shape}.")
-        shape = tuple(map(int, shape))
-        if not callable(init) and np.shape(init) not in ((), shape):
-            raise ValueError(f"Parameter {name!r}: init has shape {np.shape(init)}, not {shape}.")
-        weight = Weight(shape, init, trainable and is_float(dtype), dtype)
+        try:
+            weight = free_weight(shape, dtype, init, trainable)
+        except (TypeError, ValueError) as error:
+            raise NodeError(f"Parameter {name!r}: {error}.") from None
         return self.add_node(Parameter(weight), [], name=name)
 
     def output(self, *tensors: Tensor, names: Sequence[str] | None = None) -> None:

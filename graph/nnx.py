@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from .compiler import Model
+from .ir import Graph
+from .ops import Dropout
 
 try:
     from flax import nnx
@@ -30,6 +32,8 @@ class Module(nnx.Module):
     ) -> None:
         if not isinstance(model, Model):
             raise TypeError(f"nnx.Module: expected the result of g.compile(), got {model!r}.")
+        if not isinstance(rngs, nnx.Rngs | None):
+            raise TypeError(f"nnx.Module: rngs must be like nnx.Rngs(0), got {rngs!r}.")
         if checkpoint is None:
             params, state = model.init(None if rngs is None else rngs.params())
         else:
@@ -37,16 +41,18 @@ class Module(nnx.Module):
         self.model = model
         self.params = nnx.data({name: nnx.Param(value) for name, value in params.items()})
         self.state = nnx.data({name: nnx.BatchStat(value) for name, value in state.items()})
-        is_random = any(node.op.random or node.subgraphs for node in model.graph.nodes)
+        is_random = _is_random(model.graph, training=True)
         self.rngs = nnx.data(rngs.dropout.fork() if is_random and rngs is not None else None)
+        self._is_always_random = _is_random(model.graph, training=False)
         self.deterministic = False  # The attribute that `train()` and `eval()` set.
 
     def __call__(self, *inputs: Any) -> Any:
         params, state = self.weights()
-        key = None if self.rngs is None else self.rngs()
-        outputs, updated = self.model.apply(
-            params, state, *inputs, training=not self.deterministic, key=key
-        )
+        training = not self.deterministic
+        # Drawing a key changes the module, which `jax.jit` and `jax.grad` forbid.
+        draws = self.rngs is not None and (training or self._is_always_random)
+        key = self.rngs() if draws else None
+        outputs, updated = self.model.apply(params, state, *inputs, training=training, key=key)
         for name, value in updated.items():
             if value is not state[name]:
                 self.state[name][...] = value
@@ -62,3 +68,14 @@ class Module(nnx.Module):
         if deterministic is not None:
             self.deterministic = deterministic
         return others
+
+
+def _is_random(graph: Graph, *, training: bool) -> bool:
+    """Whether any node may draw random numbers in this mode."""
+    for node in graph.nodes:
+        draws = node.op.random
+        if isinstance(node.op, Dropout) and node.num_arguments < 3:  # No input sets its mode.
+            draws = training if node.op.training_mode is None else node.op.training_mode
+        if draws or any(_is_random(body, training=training) for body in node.subgraphs):
+            return True
+    return False

@@ -106,7 +106,11 @@ class Weight:
 
 def uniform(bound: float) -> Initializer:
     """Draws from `[-bound, bound)`. PyTorch's layers use `bound = fan_in ** -0.5`."""
-    return lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -bound, bound)
+    return functools.partial(_uniform, bound)  # Unlike a closure, it can be pickled.
+
+
+def _uniform(bound: float, key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    return jax.random.uniform(key, shape, dtype, -bound, bound)
 
 
 def nested_weights(members: Mapping[str, "Op"]) -> dict[str, Weight]:
@@ -276,6 +280,8 @@ class Op:
         """
         from .tracing import record  # Tensors and graphs are built on ops.
 
+        if not isinstance(weights, Mapping | None):
+            raise TypeError(f"{self.kind}: weights must map names to tensors, got {weights!r}.")
         return record(self, _in_order(self, inputs, named_inputs), name, weights or {})
 
     @property

@@ -53,7 +53,10 @@ class _Rewrite:
         """A weight of `node` as a value: what it is tied to, or a new parameter of its name."""
         if local not in node.weight_names:
             return node.tied_edges.get(local)
-        return self.add(ops.Parameter(node.op.weights()[local]), node.weight_names[local])
+        weight = node.op.weights()[local]
+        if node.dtype == "float64":  # A parameter is cast to its own type; the layer was not.
+            weight = dataclasses.replace(weight, dtype=node.dtype)
+        return self.add(ops.Parameter(weight), node.weight_names[local])
 
     def done(self) -> Graph:
         return self.graph.rewritten(self._changes)
@@ -122,10 +125,17 @@ def prepare_for_compiling(graph: Graph) -> Graph:
 
 def _fuse_silu_gate(rewrite: _Rewrite, product: Node) -> None:
     for gate, other in (product.inputs, reversed(product.inputs)):
-        if silu := rewrite.absorbable(gate, ops.Silu):
+        if (silu := rewrite.absorbable(gate, ops.Silu)) and _promotes_alike(silu):
             rewrite.drop(silu)
             rewrite.replace(product, ops.SiluGate(), [silu.inputs[0], other])
             return
+
+
+def _promotes_alike(silu: Node) -> bool:
+    """False if `Silu` reads an integer or a Python number, which a gate would promote otherwise."""
+    [(index, result)] = filter(None, silu.inputs)
+    given = silu.graph.result_types(index)[result]
+    return given.dtype is None or (is_float(given.dtype) and not given.weak_type)
 
 
 def _fuse_linear_loss(rewrite: _Rewrite, loss: Node) -> None:

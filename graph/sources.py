@@ -1,9 +1,13 @@
 """The ops that take no inputs: where a graph's values come from."""
 
+from typing import Any
+
+import jax
 import numpy as np
 
+from .fields import as_dtype
 from .op import STRING, Array, Context, DType, OnnxNode, OnnxOp, Op, Value, Weight, canonical
-from .values import is_string
+from .values import is_float, is_string
 
 __all__ = ["Constant", "Input", "Parameter"]
 
@@ -36,6 +40,25 @@ class Parameter(Op):
 
     def apply(self, *, context: Context) -> Array:
         return context.weight("", canonical(self.weight.dtype))
+
+
+def free_weight(shape: Any, dtype: Any, init: Any, trainable: bool) -> Weight:
+    """The checked arguments of `Graph.parameter`."""
+    dtype = as_dtype(dtype)
+    if np.ndim(shape) != 1 or not all(isinstance(n, int | np.integer) and n >= 0 for n in shape):
+        raise ValueError(f"shape must hold known sizes, got {shape}")
+    shape = tuple(map(int, shape))
+    if init is None:
+        init = _small_normal if is_float(dtype) else 0
+    elif isinstance(init, str):
+        raise TypeError(f"init must be a number, an array or a function, got {init!r}")
+    elif not callable(init) and np.shape(init) not in ((), shape):
+        raise ValueError(f"init has shape {np.shape(init)}, not {shape}")
+    return Weight(shape, init, trainable and is_float(dtype), dtype)
+
+
+def _small_normal(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    return 0.02 * jax.random.normal(key, shape, dtype)
 
 
 class Constant(OnnxOp):

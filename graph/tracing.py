@@ -61,6 +61,9 @@ class Sequential:
                 inputs = result if isinstance(result, tuple) else (result,)
         return inputs[0] if len(inputs) == 1 else inputs
 
+    def __getitem__(self, key: int | str) -> Callable[..., Any]:
+        return self.layers[key] if isinstance(key, str) else list(self)[key]
+
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         return iter(self.layers.values())
 

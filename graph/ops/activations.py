@@ -1,5 +1,6 @@
 """Activations, with PyTorch's names and defaults, and the ONNX operators that mean the same."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -42,7 +43,10 @@ __all__ = [
 
 
 class _Activation(Op):
-    """A function of `pallas_ops`, whose keywords are the op's fields."""
+    """A function of `pallas_ops`, whose keywords are the op's fields.
+
+    A kind has `inplace` where PyTorch's has, so that ported code runs. It changes nothing.
+    """
 
     function: ClassVar[Callable[..., Array]]
 
@@ -50,7 +54,8 @@ class _Activation(Op):
     has_kernel = True
 
     def apply(self, x: Array, *, context: Context) -> Array:
-        return context.elementwise(type(self).function, x, **self.settings())
+        options = {name: value for name, value in self.settings().items() if name != "inplace"}
+        return context.elementwise(type(self).function, x, **options)
 
 
 class ScalarFormula(Op):
@@ -74,11 +79,15 @@ def kernel_of(op: ScalarFormula) -> Callable[..., Array]:
 class Relu(_Activation, OnnxOp):
     """`max(x, 0)`."""
 
+    inplace: bool = False
+
     function = pallas_ops.relu
 
 
 class Relu6(_Activation):
     """`x` clipped to `[0, 6]`."""
+
+    inplace: bool = False
 
     function = pallas_ops.relu6
 
@@ -87,6 +96,7 @@ class LeakyRelu(_Activation, OnnxOp):
     """`x` where it is positive, else `negative_slope · x`."""
 
     negative_slope: float = 0.01
+    inplace: bool = False
 
     function = pallas_ops.leaky_relu
     onnx_renames: ClassVar[Mapping[str, str]] = {"alpha": "negative_slope"}
@@ -106,6 +116,7 @@ class Threshold(_Activation):
 
     threshold: float
     value: float
+    inplace: bool = False
 
     function = pallas_ops.threshold
 
@@ -124,6 +135,7 @@ class Hardtanh(_Activation):
 
     min_val: float = -1.0
     max_val: float = 1.0
+    inplace: bool = False
 
     function = pallas_ops.hardtanh
 
@@ -135,13 +147,15 @@ class Hardtanh(_Activation):
 class Hardsigmoid(ScalarFormula):
     """`alpha · x + beta` clipped to `[0, 1]`. The default slope is PyTorch's; ONNX's is 0.2."""
 
+    inplace: bool = False
+    _: dataclasses.KW_ONLY
     alpha: float = 1 / 6
     beta: float = 0.5
 
     onnx_name = "HardSigmoid"
 
     def formula(self, x: Array) -> Array:
-        if self == Hardsigmoid():  # Its kinks are at exactly ±3.
+        if self == Hardsigmoid(self.inplace):  # Its kinks are at exactly ±3.
             return pallas_ops.hardsigmoid(x, implementation="reference")
         return pallas_ops.hardtanh(self.alpha * x + self.beta, 0, 1, implementation="reference")
 
@@ -153,6 +167,8 @@ class Hardsigmoid(ScalarFormula):
 
 class Hardswish(_Activation):
     """`x · hardsigmoid(x)`."""
+
+    inplace: bool = False
 
     function = pallas_ops.hardswish
     onnx_name = "HardSwish"
@@ -189,6 +205,7 @@ class Elu(_Activation, OnnxOp):
     """`x` where it is positive, else `alpha · (exp(x) − 1)`."""
 
     alpha: float = 1.0
+    inplace: bool = False
 
     function = pallas_ops.elu
 
@@ -196,6 +213,8 @@ class Elu(_Activation, OnnxOp):
 class Selu(ScalarFormula, OnnxOp):
     """`gamma · elu(x, alpha)`."""
 
+    inplace: bool = False
+    _: dataclasses.KW_ONLY
     alpha: float = 1.6732632423543772
     gamma: float = 1.0507009873554805
 
@@ -207,6 +226,7 @@ class Celu(_Activation, OnnxOp):
     """`x` where it is positive, else `alpha · (exp(x / alpha) − 1)`."""
 
     alpha: float = 1.0
+    inplace: bool = False
 
     function = pallas_ops.celu
 
@@ -221,6 +241,8 @@ class Gelu(_Activation, OnnxOp):
 
 class Mish(_Activation, OnnxOp):
     """`x · tanh(softplus(x))`."""
+
+    inplace: bool = False
 
     function = pallas_ops.mish
 
@@ -239,6 +261,8 @@ class Logsigmoid(_Activation):
 
 class Silu(_Activation):
     """`x · sigmoid(x)`."""
+
+    inplace: bool = False
 
     function = pallas_ops.silu
 

@@ -1,5 +1,7 @@
 """The pieces of YOLO-style networks that have no twin in PyTorch."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
@@ -154,11 +156,17 @@ class Attention(Op):
         def member(name: str, y: Array) -> Array:
             return context.call(members[name], y, scope=name)
 
+        def regrouped(y: Array, channels: tuple[int, ...], positions: tuple[int, ...]) -> Array:
+            # In two steps, because explicit sharding can't follow a split and a merge at once.
+            y = y.reshape(batch, math.prod(channels), height * width)
+            return y.reshape(batch, *channels, *positions)
+
         batch, _, height, width = x.shape
         per_head = 2 * self.key_dim + self.c // self.num_heads
-        heads = member("qkv", x).reshape(batch, self.num_heads, per_head, height * width)
+        heads = regrouped(member("qkv", x), (self.num_heads, per_head), (height * width,))
         q, k, v = jnp.split(heads, [self.key_dim, 2 * self.key_dim], axis=2)
         # Not `jax.nn.dot_product_attention`, which needs values as wide as the keys.
         scores = jnp.einsum("nhdq,nhdk->nhqk", widened(q), widened(k)) * self.key_dim**-0.5
         mixed = jnp.einsum("nhdk,nhqk->nhdq", v, jax.nn.softmax(scores).astype(x.dtype))
-        return x + member("proj", mixed.reshape(x.shape) + member("pe", v.reshape(x.shape)))
+        mixed, v = (regrouped(y, (self.c,), (height, width)) for y in (mixed, v))
+        return x + member("proj", mixed + member("pe", v))

@@ -1,5 +1,6 @@
 """The layers of a plain network: linear maps, embeddings, flattening and dropout."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -42,7 +43,8 @@ class Linear(Op):
 class Embedding(Op):
     """Rows of `weight`. An index outside the table gives NaN, never another row.
 
-    The row at `padding_idx` starts at zero and gets no gradient.
+    The row at `padding_idx` starts at zero and gets no gradient. With no float input to follow, the
+    result has the dtype of `weight`.
     """
 
     num_embeddings: int
@@ -115,6 +117,8 @@ class Dropout(OnnxOp):
     """
 
     p: float = 0.5
+    inplace: bool = False  # PyTorch's second argument. It changes nothing.
+    _: dataclasses.KW_ONLY
     training_mode: bool | None = None
     return_mask: bool = False
 

@@ -1,6 +1,7 @@
 """Recording: nodes, names, order and display."""
 
 import dataclasses
+import pickle
 import subprocess
 import sys
 
@@ -161,3 +162,37 @@ def test_importing_needs_no_extra():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stderr.endswith('graph.nnx needs Flax: pip install "pallas-ops[flax]"\n')
+
+
+def test_custom_and_fused_nodes_show_what_they_hold():
+    g = Graph()
+    layers = Sequential(ops.Custom(abs, name="magnitude"), ops.Fused([ops.Relu(), ops.Tanh()]))
+    g.output(layers(g.input("float32", (2,))))
+    for text in g.summary(), g.to_dot():
+        assert "Custom(magnitude)" in text and "Fused(Relu, Tanh)" in text
+    assert layers[-1] is layers["1"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((3,), "shape must hold known sizes, got 3"),
+        (((3,), "real"), "data type 'real' not understood"),
+        (((3,), "float32", "zeros"), "init must be a number, an array or a function"),
+    ],
+)
+def test_a_bad_parameter_is_named(arguments, message):
+    with pytest.raises(ValueError, match=f"Parameter 'w': {message}"):
+        Graph().parameter("w", *arguments)
+
+
+def test_a_graph_survives_pickling():
+    g = Graph()
+    x = g.input("float32", ("batch", 2))
+    g.output(
+        ops.CrossEntropy()(ops.Linear(2, 3)(x * g.parameter("gain", (2,))), x[:, 0].astype(int))
+    )
+    for original in g, g.compile().graph:
+        copy = pickle.loads(pickle.dumps(original))
+        assert copy.summary() == original.summary()
+        assert copy.compile().weights.keys() == g.weights().keys()

@@ -108,3 +108,12 @@ def test_resnet18_has_the_published_parameter_count():
     params, _ = jax.eval_shape(g.compile().init, jax.random.key(0))
     assert sum(weight.size for weight in params.values()) == 11_689_512
     assert g.nodes[-1].shape == ("batch", 1000)
+
+
+def test_yolo_block_keeps_an_explicitly_sharded_batch_sharded():
+    mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Explicit,))
+    model = yolo_block().compile()
+    with jax.set_mesh(mesh):
+        x = jax.device_put(normal(4, 3, 8, 12), jax.P("data"))
+        y, _ = jax.eval_shape(model.apply, *jax.eval_shape(model.init, jax.random.key(0)), x)
+    assert y.sharding.spec == jax.P("data", None, None, None)

@@ -1,5 +1,6 @@
 """A compiled model as a Flax NNX module."""
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -43,3 +44,18 @@ def test_it_starts_from_a_checkpoint():
     assert_close(module(X), MODEL.apply(*MODEL.load(checkpoint), X)[0])
     with pytest.raises(TypeError, match=r"expected the result of g\.compile"):
         graph.nnx.Module(MODEL.graph)
+
+
+def test_in_evaluation_it_is_a_pure_function():
+    module = graph.nnx.Module(MODEL, rngs=nnx.Rngs(0))
+    module.eval()
+    assert_close(jax.jit(module)(X), MODEL.apply(*module.weights(), X)[0])
+
+
+def test_an_op_that_is_always_random_gets_new_keys_in_evaluation():
+    model = graph_of(ops.Dropout(training_mode=True), X).compile()
+    module = graph.nnx.Module(model, rngs=nnx.Rngs(0))
+    module.eval()
+    assert not np.allclose(module(X), module(X))
+    with pytest.raises(TypeError, match=r"rngs must be like nnx\.Rngs\(0\), got 0"):
+        graph.nnx.Module(model, rngs=0)

@@ -1,5 +1,6 @@
 """Passes fuse what they should, and change no result or gradient."""
 
+import contextlib
 import random
 
 import jax
@@ -9,7 +10,7 @@ import pytest
 from graph import Graph, Sequential, is_fusable_elementwise, ops
 from tests import support
 
-from .helpers import assert_close, graph_of, kinds, normal, random_weights
+from .helpers import KEY, assert_close, graph_of, kinds, normal, random_weights, run
 
 IMAGE = normal(2, 2, 4, 3)
 CHAIN = (ops.Relu(), ops.Sigmoid(), ops.Silu(), ops.Tanh())
@@ -127,9 +128,39 @@ def test_where_a_chain_stops():
     assert kinds(fused.fuse_elementwise_chains()) == kinds(fused)
 
 
+@pytest.mark.exhaustive
+def test_passes_keep_the_dropout_masks_and_the_running_statistics():
+    def build(x):
+        ops.Dropout()(x, name="drop")  # Dead, under the name of a live one.
+        y = Sequential(ops.Tanh(), ops.Gelu(), ops.BatchNorm2d(2), ops.Dropout(), *CHAIN)(x)
+        return ops.Dropout()(ops.Silu()(y) * x, name="drop")
+
+    g = graph_of(build, IMAGE)
+    models = g.compile(), g.optimise().fuse_elementwise_chains().compile()
+    assert kinds(models[1].graph).count("Fused") == 2
+    weights = random_weights(models[0])
+    assert_close(*(model.apply(*weights, IMAGE, training=True, key=KEY) for model in models))
+
+
 def test_shape_arithmetic_is_not_fused():
     g = graph_of(lambda x: x.reshape(abs(-ops.ShapeOf()(x))), IMAGE)
     assert kinds(g.fuse_elementwise_chains()) == kinds(g)
+
+
+@pytest.mark.exhaustive
+def test_every_fusable_kind_can_be_in_a_kernel():
+    members = [ops.Threshold(1, 2)]
+    for name in ops.__all__:
+        with contextlib.suppress(TypeError, ValueError):  # Those that need settings.
+            members += filter(is_fusable_elementwise, [getattr(ops, name)()])
+    assert {*CHAIN} < {*members}
+    x = jax.ShapeDtypeStruct((128,), np.float32)
+    flat = [ops.Ceil(), ops.Floor(), ops.Round(), ops.Sign()]  # These leave no backward pass.
+    sloped = [op for op in members if op not in flat]
+    model = graph_of(lambda x: ops.Fused(flat)(x) + ops.Fused(sloped)(x), x).compile()
+    step = jax.value_and_grad(lambda x: model.apply({}, {}, x)[0].sum())
+    names = [kernel.name for kernel in support.compile_for_gpu(step, x).kernels]
+    assert sorted(names) == ["fused", "fused", "fused_backward"]
 
 
 def test_which_ops_are_fusable():
@@ -160,6 +191,15 @@ def test_silu_times_anything_becomes_a_gate():
     found = kinds(g.compile().graph)
     assert [found.count(kind) for kind in ("SiluGate", "Silu", "Mul")] == [2, 1, 1]
     assert_equivalent(g, g, IMAGE)
+
+
+def test_a_gate_keeps_the_recorded_dtype():
+    def build(counts, halves):
+        return ops.Silu()(counts) * halves, ops.Silu()(counts.graph.constant(2.0)) * halves
+
+    inputs = np.int32([1, 2]), np.float16([3, 4])
+    recorded = [node.dtype for node in graph_of(build, *inputs).nodes if node.op == ops.Mul()]
+    assert [y.dtype for y in run(build, *inputs)] == recorded == [np.float32] * 2
 
 
 def heads(hidden, vocabulary):
@@ -202,6 +242,16 @@ def test_a_product_into_a_cross_entropy_becomes_the_lm_head_loss(head, loss):
     g = graph_of(lambda x, labels: LOSSES[loss](heads(3, 7)[head](x), labels), *inputs)
     assert ("LinearCrossEntropy" in kinds(g.compile().graph)) == (head != "scaled gemm")
     assert_equivalent(g, g, *inputs)
+
+
+@pytest.mark.exhaustive
+def test_the_lm_head_loss_does_not_round_float64_weights(x64):
+    x, weight, labels = normal(5, 3, dtype=float), normal(7, 3, dtype=float), np.arange(5)
+    head = ops.Linear(3, 7, bias=False)
+    model = graph_of(lambda x, labels: ops.CrossEntropy()(head(x), labels), x, labels).compile()
+    logits = x @ weight.T
+    expected = np.mean(np.log(np.exp(logits).sum(1)) - logits[labels, labels])
+    assert_close(model.apply({"linear_0.weight": weight}, {}, x, labels)[0], expected, 1e-13)
 
 
 def test_the_lm_head_loss_holds_no_logits():

@@ -24,7 +24,7 @@ FORMULAS = {
     ops.ThresholdedRelu(2): lambda x: np.where(x > 2, x, 0),
     ops.Hardtanh(-2, 3): lambda x: np.clip(x, -2, 3),
     ops.Hardsigmoid(): lambda x: np.clip(x / 6 + 0.5, 0, 1),
-    ops.Hardsigmoid(0.2, 0.1): lambda x: np.clip(0.2 * x + 0.1, 0, 1),
+    ops.Hardsigmoid(alpha=0.2, beta=0.1): lambda x: np.clip(0.2 * x + 0.1, 0, 1),
     ops.Hardswish(): lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
     ops.Hardshrink(2): lambda x: np.where(abs(x) > 2, x, 0),
     ops.Softshrink(2): lambda x: np.where(abs(x) > 2, x - 2 * np.sign(x), 0),
@@ -80,3 +80,11 @@ def test_a_lone_node_has_a_kernel_only_if_one_is_named(implementation, kernels):
     g = graph_of(lambda x: ops.Silu()(ops.Tanh()(x)) * ops.Relu()(x), x)
     program = support.compile_for_gpu(g.compile(implementation).apply, {}, {}, x)
     assert len(program.kernels) == kernels
+
+
+def test_inplace_changes_nothing():
+    x = np.float32([-4, -1, 0, 2, 4])
+    kinds = ops.Relu, ops.Hardsigmoid, ops.Selu
+    plain, inplace = (run(lambda x, f=f: [kind(f)(x) for kind in kinds], x) for f in (False, True))
+    assert_close(inplace, plain, 0)
+    assert_close(run(ops.Dropout(0.5, True), x), x, 0)

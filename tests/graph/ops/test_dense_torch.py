@@ -1,8 +1,11 @@
 """A PyTorch network's `state_dict` loads as it is, and gives PyTorch's results and gradients."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -71,3 +74,16 @@ def test_a_network_matches_from_its_state_dict():
     nn.init.zeros_(twin[4].bias)
     assert_close(params["4.bias"], before, 0)
     assert model.load(twin.bfloat16().state_dict())[0]["4.bias"].dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("kind", "twin"),
+    [*ACTIVATIONS.items(), (ops.Threshold, nn.Threshold), (ops.Dropout, nn.Dropout)],
+)
+def test_constructors_take_pytorchs_arguments_in_its_order(kind, twin):
+    def positional(constructor):
+        parameters = inspect.signature(constructor).parameters.values()
+        return [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+
+    deprecated = [("min_value", None), ("max_value", None)]
+    assert positional(kind) == [x for x in positional(twin) if x not in deprecated]
