@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -101,17 +103,30 @@ def load(model: str) -> tuple[Config, Tokenizer, dict[str, jax.Array]]:
     shards = sorted(folder.glob("model*.safetensors"))
     if not shards or not (folder / "tokenizer.json").exists():
         raise ValueError(f"{model} needs a model.safetensors and a tokenizer.json.")
-    config = _read_config(json.loads((folder / "config.json").read_text("utf-8")))
+    config = _read(folder / "config.json", _read_config)
     weights = {
         name: weight.astype(jnp.float32)
         for shard in shards
-        for name, weight in load_file(shard).items()
+        for name, weight in _read(shard, load_file).items()
         if not (config.tie_word_embeddings and name == "lm_head.weight")
     }
-    return config, Tokenizer.from_file(str(folder / "tokenizer.json")), weights
+    tokenizer = _read(folder / "tokenizer.json", Tokenizer.from_file)
+    tokenizer.no_padding()  # The file may ask for these, which would silently alter the data.
+    tokenizer.no_truncation()
+    return config, tokenizer, weights
 
 
-def _read_config(given: dict) -> Config:
+def _read(path: Path, reader: Callable[[str], Any]) -> Any:
+    try:
+        return reader(str(path))
+    except KeyError as error:
+        raise ValueError(f"{path}: {error} is missing.") from None
+    except Exception as error:  # The tokenizers library raises nothing narrower.
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _read_config(path: str) -> Config:
+    given = json.loads(Path(path).read_text("utf-8-sig"))
     rope = given.get("rope_parameters") or given.get("rope_scaling") or {}
     found = {
         "model_type": (given.get("model_type"), "llama"),
@@ -120,7 +135,7 @@ def _read_config(given: dict) -> Config:
     }
     for name, (value, supported) in found.items():
         if value != supported:
-            raise ValueError(f"config.json: {name} is {value!r}; this example needs {supported!r}.")
+            raise ValueError(f"{name} is {value!r}; this example needs {supported!r}.")
     heads = given["num_attention_heads"]
     settings = {  # Hugging Face's defaults, for what a file may leave out.
         "num_key_value_heads": heads,

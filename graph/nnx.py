@@ -50,8 +50,8 @@ class Module(nnx.Module):
         params, state = self.weights()
         training = not self.deterministic
         # Drawing a key changes the module, which `jax.jit` and `jax.grad` forbid.
-        draws = self.rngs is not None and (training or self._is_always_random)
-        key = self.rngs() if draws else None
+        draws = training or self._is_always_random
+        key = self.rngs() if draws and self.rngs is not None else None
         outputs, updated = self.model.apply(params, state, *inputs, training=training, key=key)
         for name, value in updated.items():
             if value is not state[name]:

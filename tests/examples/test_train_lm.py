@@ -165,10 +165,28 @@ def test_a_bad_line_is_reported_by_its_number(tmp_path, line, message):
         train_lm.main([f"--data={path}"])
 
 
-def test_a_model_of_another_family_is_refused(arguments, tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
-    with pytest.raises(SystemExit, match="model_type is 'gpt2'"):
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", '{"model_type": "gpt2"}', "model_type is 'gpt2'"),
+        ("config.json", '{"model_type": "llama"}', "'num_attention_heads' is missing"),
+        ("model.safetensors", "version https://git-lfs.github.com/spec/v1", ".*header"),
+        ("tokenizer.json", "{", "EOF"),
+    ],
+)
+def test_a_bad_model_file_is_named(arguments, tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(SystemExit, match=f"error: .*{name}: {message}"):
         train_lm.main(arguments)
+
+
+def test_a_tokenizer_file_neither_pads_nor_cuts_the_data(arguments, tmp_path):
+    tokenizer = lm_data.byte_tokenizer()
+    tokenizer.enable_padding(length=3)
+    tokenizer.enable_truncation(3)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    _, loaded, _ = llama.load(str(tmp_path))
+    assert [len(loaded.encode(text).ids) for text in ("a", "abcde")] == [1, 5]
 
 
 @pytest.mark.exhaustive
