@@ -85,7 +85,8 @@ MaybeStatic = Annotated[Any, Role.MAYBE_STATIC]
 ShapeOnly = Annotated[Array, Role.SHAPE_ONLY]
 #: An ordinary array, but a loaded initializer here is a constant (a quantisation scale).
 Fixed = Annotated[Array, Role.FIXED]
-#: An ordinary array, but a loaded initializer here goes in `state` (a running mean).
+#: An ordinary array, but a loaded initializer here goes in `state` (a running mean). The op's
+#: results after the first, if any, are the next values of these inputs.
 Statistic = Annotated[Array, Role.STATISTIC]
 
 Initializer = Callable[[Array, tuple[int, ...], Any], Array]

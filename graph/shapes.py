@@ -1,5 +1,6 @@
 """Shape inference: `jax.eval_shape` on an op's own body, once for each op and pattern of inputs."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .application import apply_node, as_tuple, kept_results, node_error
+from .application import apply_for_shape, apply_node, as_tuple, kept_results, node_error
 from .context import Context
 from .fields import bits
 from .op import Role
@@ -34,7 +35,8 @@ if TYPE_CHECKING:
 
 Types = Sequence[Any]
 
-_LOCAL_SYMBOL = re.compile(r"\bd\d+\b")
+# Within one node, d0, d1, ... are its inputs' unknown sizes, and v0, v1, ... values from data.
+_LOCAL_SYMBOL = re.compile(r"\b[dv]\d+\b")
 
 
 class ShapeInference:
@@ -59,7 +61,7 @@ class ShapeInference:
             return local.setdefault(symbol, f"d{len(local)}")
 
         pattern = map_sizes(lambda size: size.renamed(localise), _without_unread(node, inputs))
-        originals = {new: old for old, new in local.items()}
+        originals = collections.defaultdict(self._new_symbol, {d: s for s, d in local.items()})
         key = op, node.tied, node.num_outputs, canonical(int), _key(pattern)
         if key not in self._derived:
             try:
@@ -81,7 +83,7 @@ class ShapeInference:
 
     def _restore(self, originals: dict[str, str], symbol: str) -> str:
         """One of a node's symbols in the graph's terms. Equal expressions share one new symbol."""
-        if symbol in originals:
+        if _LOCAL_SYMBOL.fullmatch(symbol):
             return originals[symbol]
         if symbol == ANONYMOUS:
             return self._new_symbol()
@@ -159,7 +161,8 @@ def _trace(node: "Node", inputs: Types) -> tuple[Any, ...]:
         values = jax.tree.map(lambda t: next(supply) if t.value is None else t.value, inputs)
         key = jax.random.key(0) if node.op.schema().takes_context else None
         context = Context(implementation="reference", model_key=key, weights=weights)
-        results = kept_results(node, apply_node(node, values, context))
+        apply = apply_for_shape if _is_scalar_arithmetic(node, inputs) else apply_node
+        results = kept_results(node, apply(node, values, context))
         found.append(jax.tree.map(_type_of, results))
 
     def abstract(given: Any) -> jax.ShapeDtypeStruct:
@@ -185,10 +188,17 @@ def _traced(types: Any) -> list[TensorType]:
     return [given for given in jax.tree.leaves(types) if given.value is None]
 
 
+def _is_scalar_arithmetic(node: "Node", inputs: Types) -> bool:
+    """Whether a node is cheap to run while recording, in case it gives a size or a trip count."""
+    values = [given.value for given in jax.tree.leaves(inputs)]
+    is_known = all(x is not None and np.size(x) == 1 and not holds_sizes(x) for x in values)
+    return node.op.elementwise and is_known
+
+
 def _without_unread(node: "Node", inputs: Types) -> Types:
     """Forgets the static values that the op won't see as such, so more nodes share one result."""
     schema = node.op.schema()
-    if node.op.folds or node.op.host or node.subgraphs:
+    if node.op.folds or node.op.host or node.subgraphs or _is_scalar_arithmetic(node, inputs):
         return inputs
     return [
         dataclasses.replace(given, value=None)

@@ -89,9 +89,9 @@ def check_backend(case):
         _assert_outputs(case, actual)
 
 
-def _shape_giving(graph):
+def _shape_giving(graph, outputs_too=False):
     """The nodes from which a shape, a trip count or the choice of a branch is computed."""
-    needed = set()
+    needed = {edge.node for edge in graph.outputs if outputs_too}
     for node in reversed(graph.nodes):
         steering = {ops.Loop: (0, 1), ops.If: (0,), ops.Compress: (1,)}.get(type(node.op), ())
         for position, edge in enumerate(node.inputs[: node.num_arguments]):
@@ -100,7 +100,7 @@ def _shape_giving(graph):
             if edge and (role is Role.STATIC or position in steering or passes_on):
                 needed.add(edge.node)
         for body in node.subgraphs:
-            inner = _shape_giving(body)
+            inner = _shape_giving(body, node.index in needed)
             needed.update(outer.node for outer, index in body.captures.items() if index in inner)
     return needed
 
@@ -160,6 +160,7 @@ def check_gradients(case):
     """`check_grads` in float64, near the case's inputs but off any tie or kink.
 
     It covers every float input but settings such as class weights, which ops mark as `Fixed`.
+    Where there is no other, as in `DequantizeLinear`, it covers those.
     """
     rng = np.random.default_rng(0)
     with jax.enable_x64(True):
@@ -169,11 +170,9 @@ def check_gradients(case):
         graph = load_onnx(case.model)
         fixed = {edge.node for node in graph.nodes for edge in edges_with_role(node, Role.FIXED)}
         feeds = case.feeds
-        variables = {
-            node.name: feeds[node.name]
-            for node in graph.inputs
-            if node.index not in fixed and jax.tree.leaves(feeds[node.name])[0].dtype.kind == "f"
-        }
+        floats = [x for x in graph.inputs if jax.tree.leaves(feeds[x.name])[0].dtype.kind == "f"]
+        chosen = [node for node in floats if node.index not in fixed] or floats
+        variables = {node.name: feeds[node.name] for node in chosen}
         function = as_function(case.model)
 
         @jax.jit
