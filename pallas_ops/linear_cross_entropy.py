@@ -161,9 +161,7 @@ def _linear_cross_entropy(
     denominator: Array | None,
 ) -> tuple[Array, Any]:
     divisor = targets.shares.sum() if denominator is None else denominator
-    # A float16 gradient underflows unless the caller's loss scale, the cotangent, comes first.
-    half = jnp.float16 in (head.hidden.dtype, products.compute_dtype, products.logits_dtype)
-    if reduction == "none" or half or settings.implementation == "reference":
+    if reduction == "none" or not _can_take_gradients_early(settings, products, head):
         losses, stats = _on_each_shard(_row_losses, settings, products, head, targets)
         return loss_rows.reduce_rows(losses, reduction, divisor), stats
     # Dividing first leaves the usual cotangent a constant 1, which costs no pass and no rounding.
@@ -175,6 +173,18 @@ def _linear_cross_entropy(
         return totals.sum(), stats
     one = loss_rows.divide(denominator, fixed)  # Gives the caller's denominator its gradient.
     return loss_rows.divide(totals.sum(), one), stats
+
+
+def _can_take_gradients_early(settings: Settings, products: Products, head: Head) -> bool:
+    """Whether the forward pass can compute them too, before the cotangent is known."""
+    # A float16 gradient underflows unless the caller's loss scale, the cotangent, comes first.
+    half = jnp.float16 in (head.hidden.dtype, products.compute_dtype, products.logits_dtype)
+    mesh = jax.sharding.get_abstract_mesh()
+    if placement := Placement.find(head.hidden, head.weight, 0):
+        settings, mesh = placement.inside(settings), placement.mesh
+    # It would need a collective in the loop, which automatic sharding can't partition around.
+    mixed = settings.vocab_axis_name is not None and mesh.auto_axes
+    return not (half or mixed or settings.implementation == "reference")
 
 
 def _on_each_shard(
