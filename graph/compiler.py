@@ -66,7 +66,15 @@ class Model:
         self._schedule = Schedule(self.graph)
         self._shape_deciding = shape_deciding(self.graph)
         self._large_constants: dict[np.dtype, dict[Edge, Array]] = {}
-        self._stretch = jax.jit(self._trace_stretch, static_argnames=("start", "training"))
+
+    @functools.cached_property
+    def _stretch(self) -> Any:
+        return jax.jit(self._trace_stretch, static_argnames=("start", "training"))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out what is cached, which pickle can't hold."""
+        kept = {name: x for name, x in vars(self).items() if name not in ("_stretch", "weights")}
+        return kept | {"_large_constants": {}}
 
     @functools.cached_property
     def weights(self) -> dict[str, Weight]:
@@ -87,7 +95,10 @@ class Model:
         ]
         if problems:
             raise ValueError("\n  ".join(["The checkpoint does not fit the model:", *problems]))
-        return self._split(arrays)
+        params, state = self._split(arrays)
+        # A running statistic in half precision would stop moving.
+        declared = {name: canonical(self.weights[name].dtype) for name in state}
+        return params, {name: x.astype(declared[name]) for name, x in state.items()}
 
     def apply(
         self,
@@ -180,21 +191,25 @@ class Model:
             for edge, value in run.values.items()
             if not any(map(is_string, jax.tree.leaves(value)))
         }
-        context = run.context
-        stop, values, updates = _thaw(
-            self._stretch(run.weights, _freeze(numbers), context.model_key, start, context.training)
-        )
+        arrays = run.weights, run.updates, _freeze(numbers), run.context.model_key
+        stop, values, updates = _thaw(self._stretch(*arrays, start, run.context.training))
         run.values.update(values)
         run.updates.update(updates)
         return stop
 
     def _trace_stretch(
-        self, weights: Weights, frozen: Any, key: Array | None, start: int, training: bool
+        self,
+        weights: Weights,
+        updates: Weights,
+        frozen: Any,
+        key: Array | None,
+        start: int,
+        training: bool,
     ) -> Any:
         if problems := weight_problems(self.graph.weights(), weights):
             raise ValueError("\n  ".join(["The weights do not fit the model:", *problems]))
         context = Context(training, self.implementation, model_key=key)
-        run = Evaluation(self._schedule, context, weights, _thaw(frozen))
+        run = Evaluation(self._schedule, context, weights, _thaw(frozen), updates)
         # Under the user's `jit` they are literals again, which XLA would spend seconds folding.
         for edge in self._constants():
             if isinstance(value := run.values.get(edge), jax.Array):

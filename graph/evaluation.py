@@ -66,6 +66,9 @@ class Evaluation:
 
     def step(self, node: Node) -> None:
         inputs = [self.read(edge) for edge in node.inputs]
+        for position, edge in enumerate(node.tied_edges.values(), node.num_arguments):
+            # Layers that share a state update it one after another.
+            inputs[position] = self.updates.get(self._state_at(edge) or "", inputs[position])
         context = self._context_for(node)
         try:
             apply = apply_for_shape if node.index in self.schedule.wanted_static else apply_node

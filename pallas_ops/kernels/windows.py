@@ -112,19 +112,22 @@ class Tile(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A block's share of `count` rows of `length`, each dealt to `team` threads in runs of `run`.
+    """A block's share of `[rows, length]`. Each row is dealt to `team` threads in runs of `run`.
 
     A row's last runs may not exist, nor may the last block's last rows. A row of one element goes
     to every thread of its team. If `repeated`, the ref holds one row that stands for them all.
     """
 
     block: Array
-    count: int
+    rows: int
     length: int
     team: int
     run: int
     repeated: bool = False
-    aligned = True
+
+    @property
+    def teams(self) -> int:
+        return LANES // self.team
 
     @property
     def size(self) -> int:
@@ -146,10 +149,10 @@ class Rows(NamedTuple):
     def emit_groups(self, ref: Ref, block: Any) -> _Groups:
         thread, step = _thread(), self.team * self.run
         team = mgpu.c(self.team, thread.type)
-        row = arith.addi(_times(block, LANES // self.team), arith.divui(thread, team))
+        row = arith.addi(_times(block, self.teams), arith.divui(thread, team))
         column = _times(arith.remui(thread, team), self.run if self.length > 1 else 0)
         first = arith.addi(_times(_wide(row), 0 if self.repeated else self.length), _wide(column))
-        exists, whole = _less(row, self.count), self.length // step * step
+        exists, whole = _less(row, self.rows), self.length // step * step
         groups = [(exists, [_plus(first, i) for i in range(0, whole, step)])] if whole else []
         if whole < self.length:
             in_row = _less(column, self.length - whole)
@@ -157,31 +160,32 @@ class Rows(NamedTuple):
         return groups
 
     def read(self, ref: Ref, fill: float) -> Array:
-        rows = LANES // self.team
-        flat = jnp.tile(ref[...], rows) if self.repeated else self._as_tile().read(ref, fill)
+        flat = jnp.tile(ref[...], self.teams) if self.repeated else self._as_tile().read(ref, fill)
         if self.length == 1:
             return flat.repeat(self.team)
-        padding = (0, 0), (0, self.size // rows - self.length)
-        matrix = jnp.pad(flat.reshape(rows, self.length), padding, constant_values=fill)
-        return matrix.reshape(rows, -1, self.team * self.run).swapaxes(0, 1).reshape(-1)
+        padding = (0, 0), (0, self.size // self.teams - self.length)
+        matrix = jnp.pad(flat.reshape(self.teams, self.length), padding, constant_values=fill)
+        return matrix.reshape(self.teams, -1, self.team * self.run).swapaxes(0, 1).reshape(-1)
 
     def write(self, ref: Ref, values: Array) -> None:
-        rows = LANES // self.team
-        matrix = values.reshape(-1, rows, self.team * self.run).swapaxes(0, 1).reshape(rows, -1)
-        self._as_tile().write(ref, matrix[:, : self.length].reshape(-1))
+        by_team = values.reshape(-1, self.teams, self.team * self.run).swapaxes(0, 1)
+        self._as_tile().write(ref, by_team.reshape(self.teams, -1)[:, : self.length].reshape(-1))
 
     def _as_tile(self) -> Tile:
-        rows = LANES // self.team
-        present = jnp.minimum(self.count - self.block * rows, rows)
-        present = min(self.count, rows) if self.count < rows or not self.count % rows else present
-        return Tile(self.block, rows * self.length, 0, rows * self.length, self.length, present)
+        """The same elements in the order of memory, a row to a run."""
+        size = self.teams * self.length
+        present: Index = min(self.rows, self.teams)
+        if self.rows > self.teams and self.rows % self.teams:
+            present = jnp.minimum(self.rows - self.block * self.teams, self.teams)
+        return Tile(self.block, size, 0, size, self.length, present)
 
 
 Window: TypeAlias = Tile | Rows
 
 
 def _access_length(ref: Ref, window: Window) -> int:
-    return math.gcd(window.run, mosaic.run_length(ref.dtype)) if window.aligned else 1
+    aligned = isinstance(window, Rows) or window.aligned
+    return math.gcd(window.run, mosaic.run_length(ref.dtype)) if aligned else 1
 
 
 def _scalars(window: Window) -> list[tuple[Array, Any]]:

@@ -1,6 +1,7 @@
 """`init`, `load` and `apply`: their results, JAX's transforms, and their errors."""
 
 import functools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -247,3 +248,33 @@ def test_a_subgraph_captures_outer_tensors():
         assert_close(jax.jit(model.apply)(*model.init(), X[0], taken)[0], factor * X[0])
     with pytest.raises(ValueError, match="linear_0: a subgraph can't own weights"):
         g.subgraph().add_node(ops.Linear(2, 2), [x])
+
+
+def test_a_model_that_has_run_can_be_pickled():
+    x = normal(2, 3)
+    model = graph_of(lambda x: ops.Linear(3, 4)(x), x).compile()
+    params, state = random_weights(model)
+    model.apply(params, state, x)
+    y, _ = pickle.loads(pickle.dumps(model)).apply(params, state, x)
+    assert_close(y, x @ params["linear_0.weight"].T + params["linear_0.bias"])
+
+
+def test_a_half_precision_checkpoint_gets_float32_statistics():
+    model = graph_of(ops.BatchNorm1d(3), normal(2, 3)).compile()
+    params, state = model.load(dict.fromkeys(model.weights, np.ones(3, jnp.bfloat16)))
+    assert {x.dtype.name for x in params.values()} == {"bfloat16"}
+    assert {x.dtype.name for x in state.values()} == {"float32"}
+
+
+@pytest.mark.parametrize("stretches", [1, 2])
+def test_layers_that_share_a_statistic_update_it_in_turn(stretches):
+    def build(a, b):
+        tied = {"running_mean": a.graph.parameter("mean", (3,), init=0, trainable=False)}
+        first = ops.BatchNorm1d(3)(a, weights=tied)
+        between = [ops.MaskedSelect()(a, a > 0)] * (stretches - 1)
+        return first, *between, ops.BatchNorm1d(3)(b, weights=tied)
+
+    a, b = normal(4, 3), normal(4, 3, seed=1)
+    model = graph_of(build, a, b).compile()
+    _, state = model.apply(*model.init(KEY), a, b, training=True)
+    assert_close(state["mean"], 0.9 * 0.1 * a.mean(axis=0) + 0.1 * b.mean(axis=0))

@@ -155,3 +155,15 @@ def test_indexing_by_tensors():
     picked, positive = run(lambda x, rows: (x[rows, 1], x[x > 0]), x, rows)
     np.testing.assert_array_equal(picked, x[rows, 1])
     np.testing.assert_array_equal(positive, x[x > 0])
+
+
+def test_sizes_from_different_data_are_not_taken_to_be_equal():
+    g = Graph()
+    a, b = (ops.Range()(0, g.input("int32", ()), 1) for _ in range(2))
+    assert a.reshape(ops.Concat(0)(ops.ShapeOf()(a), [-1])).shape == (None, 1)
+    assert a.reshape(ops.Concat(0)(ops.ShapeOf()(b), [-1])).shape == (None, None)
+
+
+def test_a_size_may_come_from_any_scalar_function_of_constants():
+    count = ops.Relu()(Graph().constant(3.0)).astype("int32")
+    assert ops.Range()(0, count, 1).shape == (3,)

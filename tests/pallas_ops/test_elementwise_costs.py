@@ -34,7 +34,7 @@ def backward(function):
     return pullback
 
 
-def check_streams(program, read, written):
+def check_streams(program, read, written, copies=0):
     """One launch, which moves these many bytes for each element of a tile, 16 at a time."""
     [kernel] = program.kernels
     assert program.memory.temp_size_in_bytes < 1024
@@ -43,7 +43,7 @@ def check_streams(program, read, written):
     elements = np.prod(HIDDEN) // (kernel.blocks * kernel.threads)
     assert 16 * kernel.widths("ld")[16] <= read * elements
     assert 16 * kernel.widths("st")[16] <= written * elements
-    assert program.launches == 1
+    assert (program.launches - copies, program.hlo.count(" copy(")) == (1, copies)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,10 @@ def test_one_pass_each_way(case):
         if case.name in ("add", "elem_sum"):
             assert not program.kernels  # The cotangent is the gradient.
         else:
-            check_streams(program, 2 + 2 * len(xs), 2 * len(xs))
+            # Some gradients are the cotangent, or one array again. That costs nothing within a
+            # program, but here they are its results, to which XLA gives a buffer each.
+            repeats = {"sub": 1, "elem_mean": len(xs) - 1}.get(case.name, 0)
+            check_streams(program, 2 + 2 * len(xs), 2 * (len(xs) - repeats), copies=repeats)
 
 
 def test_where_is_one_pass_each_way():

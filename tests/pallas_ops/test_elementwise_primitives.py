@@ -112,5 +112,8 @@ def test_conversions(dtype, implementation):
         got, want = (
             np.asarray(op(which, x[::2], implementation=i)) for i in (implementation, "xla")
         )
-    for name, *pair in zip(targets, got, want, strict=True):
-        np.testing.assert_array_equal(*pair, err_msg=name)
+        tiny = abs(np.float64(x[::2])) < np.finfo(np.float32).tiny
+    for name, result, wanted in zip(targets, got, want, strict=True):
+        if name in FLOATS and implementation == "mosaic_gpu":  # A CPU flushes these to zero.
+            wanted = np.where(tiny, np.where(tiny, x[::2], 0).astype(name).astype(float), wanted)
+        np.testing.assert_array_equal(result, wanted, err_msg=name)
