@@ -189,9 +189,15 @@ def _shard_automatically(local: _Local, rank: int, mapped: int) -> _Local:
             )
         split = _RowSplit(mesh, operands, rank, mapped)
         rows, totals = results
+
+        def run(*arrays: Array) -> tuple[list[Array], list[Array]]:
+            # This is traced while compiling. The caller's mesh would put shardings in its types.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return split.run(local, *arrays)
+
         return (
             mesh,
-            functools.partial(split.run, local),
+            run,
             (
                 [NamedSharding(mesh, split.row_spec)] * len(rows),
                 [NamedSharding(mesh, split.sum_spec)] * len(totals),

@@ -143,14 +143,21 @@ class Rows(NamedTuple):
             for start in range(0, self.length, self.team * self.run)
             for i in range(self.run)
         ]
-        place_in_team = mosaic.iota(LANES, 1) & (self.team - 1)
-        return place_in_team * self.run, threads.constants(own, self.run)
+        if mosaic.interpreting():
+            first = mosaic.iota(LANES, 1) % self.team * self.run
+        else:
+            first = inline.compute(lambda: [self._emit_first_column()], [], LANES, 1, jnp.int32)
+        return first, threads.constants(own, self.run)
+
+    def _emit_first_column(self) -> Any:
+        thread = _thread()
+        place_in_team = arith.remui(thread, mgpu.c(self.team, thread.type))
+        return _times(place_in_team, self.run if self.length > 1 else 0)
 
     def emit_groups(self, ref: Ref, block: Any) -> _Groups:
         thread, step = _thread(), self.team * self.run
-        team = mgpu.c(self.team, thread.type)
-        row = arith.addi(_times(block, self.teams), arith.divui(thread, team))
-        column = _times(arith.remui(thread, team), self.run if self.length > 1 else 0)
+        team = arith.divui(thread, mgpu.c(self.team, thread.type))
+        row, column = arith.addi(_times(block, self.teams), team), self._emit_first_column()
         first = arith.addi(_times(_wide(row), 0 if self.repeated else self.length), _wide(column))
         exists, whole = _less(row, self.rows), self.length // step * step
         groups = [(exists, [_plus(first, i) for i in range(0, whole, step)])] if whole else []

@@ -37,6 +37,9 @@ _FUNCTION = re.compile(
 _STATEMENT = re.compile(r"[{}]|[\w$]+:(?!:)|[^\s;][^;]*;")
 _VARIABLE = r"(?:\.align \d+ )?\.(\w+)\s+([\w$]+)(?:\[(\d*)\])?"
 _TABLE = re.compile(rf"^(?:\.\w+ )?\.(?:global|const) {_VARIABLE}(?: = \{{?([^}};]*))?", re.M)
+_WIDENED_LOAD = re.compile(
+    r'\.pragma "used_bytes_mask (\w+)";\s*(ld\S*)\.v\d\.(\w+)\s*\{(.*?)\}, \[([^+\]]+)\+?(.*?)\];'
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +69,17 @@ def literal(text):
     return int(re.sub(r"^0[fd]", "0x", text).rstrip("U"), 0) % 2**64
 
 
+def _used_loads(widened):
+    """LLVM may fill out an aligned load, which can't fault, and marks the bytes that it wanted."""
+    mask, load, kind, registers, base, offset = widened.groups()
+    size = TYPES[kind].itemsize
+    return "".join(
+        f"{load}.{kind} {register}, [{base}+{int(offset or 0) + i * size}];\n"
+        for i, register in enumerate(registers.split(", "))
+        if int(mask, 0) >> i * size & 1
+    )
+
+
 @functools.lru_cache(maxsize=64)
 def parse(ptx):
     return _Parser(ptx).code
@@ -73,7 +87,8 @@ def parse(ptx):
 
 class _Parser:
     def __init__(self, ptx):
-        ptx = re.sub(r"//.*|^\s*\.(?:loc|pragma)\s.*", "", ptx.split(".section")[0], flags=re.M)
+        ptx = re.sub(r"//.*|^\s*\.loc\s.*", "", ptx.split(".section")[0], flags=re.M)
+        ptx = re.sub(r"^\s*\.pragma\s.*", "", _WIDENED_LOAD.sub(_used_loads, ptx), flags=re.M)
         self.code, self.scopes = Code(), itertools.count()
         self.functions = {}
         self.globals = {
