@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from . import dispatch
 from .dispatch import Implementation, Resolved
 from .kernels import compaction as kernels
-from .operands import as_mask, check, compute_type, constant, is_python_number
+from .operands import as_mask, check, compute_type, constant, is_float, is_python_number
 from .partition import by_rows, vary_alike
 from .xla import compaction as xla
 
@@ -182,19 +182,22 @@ def _masked_scatter(x: Array, mask: Array, source: Array, resolved: Resolved) ->
 
 
 def _on_bits(function: Callable[..., Array]) -> Callable[..., Array]:
-    """XLA's CPU backend moves half types by way of float32, and so drops NaN payloads."""
+    """Moves floats as integers.
+
+    XLA's CPU backend widens half types, which drops NaN payloads, and automatic sharding gathers
+    by adding up the shards, which drops the sign of zero.
+    """
 
     def moving_bits(x: Array, mask: Array, other: Array) -> Array:
-        if x.dtype.itemsize != 2:
+        if not is_float(x.dtype):
             return function(x, mask, other)
-        return function(x.view(jnp.uint16), mask, other.view(jnp.uint16)).view(x.dtype)
+        bits = jnp.dtype(f"u{x.dtype.itemsize}")
+        return function(x.view(bits), mask, other.view(bits)).view(x.dtype)
 
     return moving_bits
 
 
 def _plain(reference: Callable[..., Array], rows: tuple[Array, Array, Array]) -> Array:
-    if compute_type(rows[0].dtype) == rows[0].dtype:
-        return reference(*rows)
     return dispatch.differentiable_as(reference, _on_bits(reference))(*rows)
 
 

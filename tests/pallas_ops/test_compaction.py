@@ -15,7 +15,7 @@ from pallas_ops.kernels import compaction as kernels
 from pallas_ops.kernels.compaction import TILE
 from tests import support
 
-from .elementwise_cases import exhaustive, only_on
+from .elementwise_cases import exhaustive, only_on, x64_for
 
 # The interpreter takes about a second for each launch, so the quick run gives it the main cases.
 interpret_in_full = pytest.mark.exhaustive_in("interpret")
@@ -68,7 +68,7 @@ def check_all_three(x, mask, source, fill, size):
 def check_dtype(dtype):
     rng, length = np.random.default_rng(0), 3 * TILE + 77
     x, source = random_bits(rng, length, dtype), random_bits(rng, TILE + 500, dtype)
-    with jax.enable_x64(x.itemsize == 8):
+    with x64_for(dtype):
         for densities in (0.5, 0, 1, 0.5), (0.01,) * 4, (0,) * 4, (1,) * 4:
             mask = rng.random(length) < np.repeat(densities, TILE)[:length]
             check_all_three(x, mask, source, x[0], 2 * TILE + 9)
