@@ -16,8 +16,10 @@ from .softmax_rows import DROPPED, Pullback, Seed, Summary, accumulation_dtype
 # elements, against 6 flops a row. An H100 does some 300 flops a byte, so it takes thousands of rows
 # to hide that traffic, and a CPU a few hundred.
 ACCELERATOR_CHUNK_BYTES, ACCELERATOR_CHUNK_ROWS = 1 << 30, 4096
-CPU_CHUNK_BYTES, CPU_CHUNK_ROWS = 64 << 20, 1024
+CPU_CHUNK_BYTES, CPU_CHUNK_ROWS = 128 << 20, 1024
 MIN_CHUNK_ROWS = 128
+# On a CPU, XLA stores a product before it adds it to a sum. This many classes of it stay in cache.
+CPU_CLASS_BLOCK = 6000
 
 
 class Head(NamedTuple):
@@ -38,6 +40,7 @@ class Products(NamedTuple):
     # The order of the weight's axes in memory, "vh" or "hv". XLA copies a transposed array that
     # enters a loop, so the loop takes the weight, and sums its gradient, in that order.
     weight_axes: str
+    class_block: int | None = None  # The most classes in one product for the weight's gradient.
 
     def orient(self, head: Head) -> Head:
         """From a weight of [V, H] to its order in memory, or back."""
@@ -57,6 +60,27 @@ class Products(NamedTuple):
         )
         return logits if head.bias is None else (logits + head.bias).astype(self.logits_dtype)
 
+    def add_weight_gradient(self, total: Array, d_logits: Array, hidden: Array) -> Array:
+        vocab, axis = d_logits.shape[1], self.weight_axes.index("v")
+
+        def add(total: Array, d_logits: Array) -> Array:
+            equation = f"nv,nh->{self.weight_axes}"
+            return total + self.contract(equation, d_logits, hidden, total.dtype)
+
+        if self.class_block is None or vocab <= self.class_block:
+            return add(total, d_logits)
+        blocks = -(-vocab // self.class_block)
+        size = -(-vocab // blocks)
+
+        def add_block(i: Array, total: Array) -> Array:
+            start = jnp.minimum(i * size, vocab - size)  # The last may overlap the one before.
+            is_new = start + jnp.arange(size) >= i * size
+            part = jnp.where(is_new[None], lax.dynamic_slice_in_dim(d_logits, start, size, 1), 0)
+            new = add(lax.dynamic_slice_in_dim(total, start, size, axis), part)
+            return lax.dynamic_update_slice_in_dim(total, new, start, axis)
+
+        return lax.fori_loop(0, blocks, add_block, total)
+
 
 class Job(NamedTuple):
     """The static part of a sweep."""
@@ -65,14 +89,17 @@ class Job(NamedTuple):
     products: Products
     wanted: Head  # Which gradients to compute, as bools.
 
-    def gradient_dtypes(self, head: Head) -> Head:
+    def zero_gradients(self, head: Head) -> Head:
         """Sums stay wide until their cotangent is applied, so that they are rounded only once."""
         wide = accumulation_dtype(
             jnp.promote_types(self.products.compute_dtype, self.products.logits_dtype)
         )
         split = self.settings.vocab_axis_name is not None  # Then the devices' parts are summed.
         dtypes = wide if split else head.hidden.dtype, wide, wide
-        return Head(*(x if wanted else None for x, wanted in zip(dtypes, self.wanted, strict=True)))
+        operands = zip(head, dtypes, self.wanted, strict=True)
+        return Head(
+            *(jnp.zeros(x.shape, dtype) if wanted else None for x, dtype, wanted in operands)
+        )
 
 
 def default_chunk_size(rows: int, row_bytes: int, max_bytes: int, max_rows: int) -> int:
@@ -88,22 +115,19 @@ def sweep(
     job: Job, head: Head, labels: Array, table: Array | None, steer: Pullback | Seed | None
 ) -> tuple[Summary | None, Head]:
     """`plain_sweep` for `hidden` of `[rows, H]`, without ever holding all of the logits."""
-    loop = functools.partial(_loop, job)
-    if job.products.chunk_size is not None:
-        return loop(job.products.chunk_size, head, labels, table, steer)
-    sizes = len(labels), len(head.weight) * jnp.dtype(job.products.logits_dtype).itemsize
-    on_cpu = default_chunk_size(*sizes, CPU_CHUNK_BYTES, CPU_CHUNK_ROWS)
-    elsewhere = default_chunk_size(*sizes, ACCELERATOR_CHUNK_BYTES, ACCELERATOR_CHUNK_ROWS)
-    if on_cpu == elsewhere:
-        return loop(on_cpu, head, labels, table, steer)
-    return lax.platform_dependent(
-        head,
-        labels,
-        table,
-        steer,
-        cpu=functools.partial(loop, on_cpu),
-        default=functools.partial(loop, elsewhere),
-    )
+    rows, vocab, chosen = len(labels), len(head.weight), job.products.chunk_size
+    sizes = rows, vocab * jnp.dtype(job.products.logits_dtype).itemsize
+
+    def loop(max_bytes: int, max_rows: int, class_block: int | None) -> Any:
+        products = job.products._replace(class_block=class_block)
+        chunk_size = chosen or default_chunk_size(*sizes, max_bytes, max_rows)
+        return functools.partial(_loop, job._replace(products=products), min(chunk_size, rows))
+
+    on_cpu = loop(CPU_CHUNK_BYTES, CPU_CHUNK_ROWS, CPU_CLASS_BLOCK)
+    elsewhere = loop(ACCELERATOR_CHUNK_BYTES, ACCELERATOR_CHUNK_ROWS, None)
+    if vocab <= CPU_CLASS_BLOCK and (chosen or rows <= 4 * CPU_CHUNK_ROWS):  # They are the same.
+        return elsewhere(head, labels, table, steer)
+    return lax.platform_dependent(head, labels, table, steer, cpu=on_cpu, default=elsewhere)
 
 
 def plain_sweep(
@@ -113,12 +137,19 @@ def plain_sweep(
     head = head._replace(hidden=jnp.where((labels != DROPPED)[..., None], head.hidden, 0))
     sweep_logits = functools.partial(softmax_rows.sweep, job.settings.formula)
     job = job._replace(products=job.products._replace(weight_axes="vh"))
-    return _sweep_chunk(job, sweep_logits, head, labels, table, steer)
+    return _sweep_chunk(job, sweep_logits, job.zero_gradients(head), head, labels, table, steer)
 
 
 def _sweep_chunk(
-    job: Job, sweep_logits: Any, head: Head, labels: Array, table: Array | None, steer: Any
+    job: Job,
+    sweep_logits: Any,
+    sums: Head,
+    head: Head,
+    labels: Array,
+    table: Array | None,
+    steer: Any,
 ) -> tuple[Summary | None, Head]:
+    """The chunk's summaries, its own gradient of `hidden`, and `sums` with the others added."""
     settings, products, wanted = job
     logits = products.logits(head)
     if isinstance(steer, Seed) and settings.vocab_axis_name is not None:
@@ -132,24 +163,24 @@ def _sweep_chunk(
     else:
         summary, d_logits = sweep_logits(logits, labels, table, steer)
 
-    axes, dtypes = products.weight_axes, job.gradient_dtypes(head)
-    gradients = Head(None, None, None)
     if wanted.hidden:
-        d_hidden = products.contract(f"nv,{axes}->nh", d_logits, head.weight, dtypes.hidden)
-        gradients = gradients._replace(hidden=d_hidden)
+        equation = f"nv,{products.weight_axes}->nh"
+        sums = sums._replace(
+            hidden=products.contract(equation, d_logits, head.weight, sums.hidden.dtype)
+        )
     if wanted.weight:
-        d_weight = products.contract(f"nv,nh->{axes}", d_logits, head.hidden, dtypes.weight)
-        gradients = gradients._replace(weight=d_weight)
+        sums = sums._replace(
+            weight=products.add_weight_gradient(sums.weight, d_logits, head.hidden)
+        )
     if wanted.bias:
-        gradients = gradients._replace(bias=d_logits.sum(axis=0, dtype=dtypes.bias))
-    return summary, gradients
+        sums = sums._replace(bias=sums.bias + d_logits.sum(axis=0, dtype=sums.bias.dtype))
+    return summary, sums
 
 
 def _loop(
     job: Job, chunk_size: int, head: Head, labels: Array, table: Array | None, steer: Any
 ) -> tuple[Summary | None, Head]:
     rows, kept = len(labels), labels != DROPPED
-    chunk_size = min(chunk_size, rows)
     # Past the kept rows come indices that are out of range: they read fillers and write nothing.
     [order] = jnp.nonzero(kept, size=rows + -rows % chunk_size, fill_value=rows)
     head = job.products.orient(head)
@@ -166,11 +197,12 @@ def _loop(
             return x.at[chosen].set(part, mode="drop", indices_are_sorted=True)
 
         chunk = head._replace(hidden=take(head.hidden)), take(labels, DROPPED), table
-        summary, gradients = _sweep_chunk(job, sweep_logits, *chunk, jax.tree.map(take, steer))
-        summaries, (d_hidden, *sums) = totals
-        d_hidden = jax.tree.map(put, d_hidden, gradients.hidden)
-        sums = jax.tree.map(jnp.add, sums, [gradients.weight, gradients.bias])
-        return jax.tree.map(put, summaries, summary), Head(d_hidden, *sums)
+        summaries, sums = totals
+        summary, gradients = _sweep_chunk(
+            job, sweep_logits, sums, *chunk, jax.tree.map(take, steer)
+        )
+        d_hidden = jax.tree.map(put, sums.hidden, gradients.hidden)
+        return jax.tree.map(put, summaries, summary), gradients._replace(hidden=d_hidden)
 
     summary = None
     if not isinstance(steer, Pullback):
@@ -178,9 +210,9 @@ def _loop(
             (rows,), job.products.logits_dtype, table is not None
         )
         summary = jax.tree.map(jnp.zeros_like, like)
-    pairs = zip(head, job.gradient_dtypes(head), strict=True)
-    gradients = Head(*(None if dtype is None else jnp.zeros(x.shape, dtype) for x, dtype in pairs))
-    start = vary_over(varying_axes((head, labels, table, steer)), (summary, gradients))
+    start = vary_over(
+        varying_axes((head, labels, table, steer)), (summary, job.zero_gradients(head))
+    )
     chunks = (kept.sum(dtype=jnp.int32) + chunk_size - 1) // chunk_size
     if job.settings.implementation == "interpret" and jax.sharding.get_abstract_mesh().manual_axes:
         chunks = jnp.int32(len(order) // chunk_size)  # Its devices must all launch together.

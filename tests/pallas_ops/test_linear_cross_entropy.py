@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax.test_util import check_grads
 
-from pallas_ops import linear_cross_entropy
+from pallas_ops import chunked_head, linear_cross_entropy
 from tests import support
 from tests.support.losses import assert_close, every_option, expected_head, random_head
 
@@ -78,6 +78,19 @@ def test_any_number_of_kept_rows(implementation):
 @pytest.mark.parametrize("rows", [(), (0,), (600,)])
 def test_the_default_chunk_size(rows):
     check(*random_head(rows, vocab=11), chunk_size=None)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_cpu_sums_the_weight_gradient_in_blocks_of_classes(transposed):
+    (hidden, weight, _), labels = random_head((9,), vocab=2 * chunked_head.CPU_CLASS_BLOCK + 5)
+
+    def loss(stored):
+        weight = stored.T if transposed else stored
+        return linear_cross_entropy(hidden, weight, labels, chunk_size=4)
+
+    gradient = jax.jit(jax.grad(loss))(weight.T if transposed else weight)
+    want = expected_head((hidden, weight, 0), labels)[1][1]
+    assert_close(gradient.T if transposed else gradient, want)
 
 
 def test_the_bias_counts_when_hidden_is_zero(implementation):
