@@ -71,8 +71,10 @@ def _leaky_relu(x: Array, slope: ArrayLike) -> Array:
     return jnp.where(x > 0, x, x * slope)
 
 
-def _hardsigmoid(x: Array) -> Array:
-    return jnp.where(x >= 3, 1, jnp.where(x <= -3, 0, (x + 3) * (1 / 6)))
+_hardsigmoid = with_slopes(
+    lambda x: jnp.clip(x + 3, 0, 6) * (1 / 6),
+    lambda x: jnp.where(jnp.abs(x) >= 3, 0, jnp.full_like(x, 1 / 6)),
+)
 
 
 def _hardswish_slope(x: Array) -> Array:
@@ -208,9 +210,13 @@ def _decay(x: Array) -> Array:
 def _sigmoids(x: Array) -> tuple[Array, Array]:
     """`sigmoid(x)` and `1 - sigmoid(x)`, each accurate in its tail, for one `exp` and division."""
     decay = _decay(x)
-    large = 1 / (1 + decay)
-    small = decay * large
-    return jnp.where(x < 0, small, large), jnp.where(x < 0, large, small)
+    small = decay / (1 + decay)
+    return jnp.where(x < 0, small, 1 - small), jnp.where(x < 0, 1 - small, small)
+
+
+def _times_sigmoid(x: Array, logit: Array) -> Array:
+    decay = _decay(logit)
+    return jnp.where(logit < 0, x * decay, x) / (1 + decay)
 
 
 def _sigmoid_slope(x: Array) -> Array:
@@ -224,7 +230,7 @@ def _silu_slope(x: Array) -> Array:
 
 
 _sigmoid = with_slopes(lax.logistic, _sigmoid_slope)
-_silu = with_slopes(lambda x: x * _sigmoids(x)[0], _silu_slope)
+_silu = with_slopes(lambda x: _times_sigmoid(x, x), _silu_slope)
 _tanh = with_slopes(jnp.tanh, lambda x: 4 * _sigmoid_slope(2 * x))
 _tanhshrink = with_slopes(lambda x: x - jnp.tanh(x), lambda x: jnp.square(_tanh(x)))
 _softsign = with_slopes(lambda x: x / (1 + jnp.abs(x)), lambda x: jnp.square(1 / (1 + jnp.abs(x))))
@@ -286,7 +292,7 @@ def _gelu_tanh_slope(x: Array) -> Array:
 
 _mish = with_slopes(_mish_value, _mish_slope)
 _gelu = with_slopes(lambda x: x * _normal_cdf(x), _gelu_slope)
-_gelu_tanh = with_slopes(lambda x: x * _sigmoids(_gelu_logit(x))[0], _gelu_tanh_slope)
+_gelu_tanh = with_slopes(lambda x: _times_sigmoid(x, _gelu_logit(x)), _gelu_tanh_slope)
 
 
 def sigmoid(x: ArrayLike, *, implementation: Implementation | None = None) -> Array:

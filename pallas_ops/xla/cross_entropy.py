@@ -19,8 +19,8 @@ MIN_VOCAB = 256  # Shorter strips don't fill the vector units.
 SAMPLED_COLUMNS = 32
 MAX_TOTAL = 2.0**60  # Leaves room to divide the smallest cotangents by it.
 
-# 2 ** x on [-0.5, 0.5] to 1.7e-7, highest power first, from Stephen Moshier's Cephes library.
-_EXP2 = (1.5353362e-4, 1.3398874e-3, 9.6184374e-3, 5.5503325e-2, 0.24022648, 0.6931472, 1.0)
+# 2 ** x on [-0.5, 0.5], highest power first: the minimax fit, to 9e-8, that is exact at 0.
+_EXP2 = (1.3264729e-3, 9.6715126e-3, 5.5507337e-2, 0.24022242, 0.69314698, 1.0)
 
 
 class _Elementwise(Along):
