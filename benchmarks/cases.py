@@ -44,6 +44,7 @@ class Case:
     major: bool = True  # Only these are worth the time that `torch.compile` takes.
     memory_bound: bool = True  # Whether a copy of the first input is a ceiling worth showing.
     sweeps: tuple[Sweep, ...] = ()
+    cpu_rounds: int = 21  # Fewer where a call takes seconds.
 
 
 def normal(shape: tuple[int, ...], dtype: Any, seed: int = 0, scale: float = 1) -> Array:
@@ -94,6 +95,7 @@ def _losses(shrink: int) -> Iterator[Case]:
                 (cross_entropy, "RUNS_PER_TILE", (2, 4, 8)),
                 (cross_entropy, "MAX_WARPGROUPS", (1, 2, 4)),
             ),
+            cpu_rounds=15,
         )
     tokens, width, vocab = max(2048 // shrink, 2), 576, 49152
 
@@ -113,6 +115,7 @@ def _losses(shrink: int) -> Iterator[Case]:
             torch_gradients=2,
             major=False,
             memory_bound=False,
+            cpu_rounds=5,
         )
 
 

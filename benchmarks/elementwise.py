@@ -94,7 +94,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=2**22)
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--gradient", action="store_true", help="time the backward pass as well")
-    parser.add_argument("--rounds", type=int, default=41)
+    parser.add_argument("--rounds", type=int, default=201)
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in SPELLINGS]:
         parser.error(f"no op is called {', '.join(unknown)}; choose from {', '.join(SPELLINGS)}")

@@ -48,7 +48,7 @@ def scale_passes() -> None:
             "small": lambda method=method: [method(small) for _ in range(10)],
             "large": lambda method=method: [method(large)],
         }
-        seconds = compare(candidates, rounds=3)
+        seconds = compare(candidates, rounds=21 if name == "topological_sort" else 5)
         one, other = 1e3 * seconds["small"] / 10, 1e3 * seconds["large"]
         print(f"  {name:<23} {one:7.1f} ms  {other:9.1f} ms  {other / one:5.1f}")
 

@@ -42,7 +42,8 @@ from tests import support
 from tests.support.hlo import count_bytes
 
 SAMPLED_BLOCKS = 8  # Consecutive rows of an odd length meet every alignment.
-LOGITS = (128, 151936), (4096, 32000), (4096, 50257), (8192, 128256), (2048, 262144), (65536, 10)
+LONG_ROWS = (128, 151936), (4096, 32000), (4096, 50257), (8192, 128256), (2048, 262144)
+SHORT_ROWS = (65536, 1000), (65536, 10)
 COLUMNS = re.findall(r"^    (\S+(?: \S+)?)  ", __doc__, re.MULTILINE)
 
 
@@ -74,7 +75,7 @@ def half_selected(kernel: str) -> dict[int, np.ndarray]:
 
 
 def catalogue() -> Iterator[Work]:
-    for rows, vocab in LOGITS:
+    for rows, vocab in LONG_ROWS + SHORT_ROWS:
         yield Work(
             f"cross-entropy, loss and gradient, bfloat16 [{rows}, {vocab}]",
             (array(jnp.bfloat16, rows, vocab), array(jnp.int32, rows)),

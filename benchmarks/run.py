@@ -32,7 +32,6 @@ from benchmarks.cases import Case, Function
 
 OUTPUTS = Path(__file__).parents[1] / "outputs"
 ON_GPU = jax.default_backend() == "gpu"
-HEAVY_BYTES = 100 << 20  # On CPU, a case with inputs this large takes seconds for each call.
 
 
 def compile_for(case: Case, function: Function, inputs: tuple[Any, ...]) -> Any:
@@ -118,8 +117,7 @@ def measure(case: Case, sweep: bool) -> dict[str, Any]:
     if case.memory_bound:  # Every element changes, so that XLA can't leave it where it is.
         flip = jnp.logical_not if inputs[0].dtype == bool else jnp.negative
         candidates["device copy"] = compile_for(case, lambda x, *_: flip(x), inputs)
-    heavy = sum(x.nbytes for x in inputs) > HEAVY_BYTES or case.torch_gradients
-    seconds = timing.compare(candidates, arguments, rounds=3 if heavy and not ON_GPU else 21)
+    seconds = timing.compare(candidates, arguments, rounds=21 if ON_GPU else case.cpu_rounds)
     result = record(case.title, seconds, next(iter(case.rivals)), temporary_bytes=temporaries)
     if max(temporaries.values()) >= 1e6:
         print("  temporaries:", ", ".join(f"{k} {n / 1e6:.1f} MB" for k, n in temporaries.items()))
@@ -138,7 +136,7 @@ def measure_scaling(title: str, rows: int, vocab: int, dtype: str) -> dict[str, 
         held[name] = step(logits, labels)[1], labels
         return held[name][0]
 
-    seconds = timing.compare({name: functools.partial(advance, name) for name in held}, rounds=3)
+    seconds = timing.compare({name: functools.partial(advance, name) for name in held})
     return record(title, seconds, f"{10 * rows} rows")
 
 

@@ -1,5 +1,6 @@
 """Side-by-side timing. The candidates take turns, so that noise falls on all of them alike."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -19,8 +20,9 @@ def compare(
     `arguments` is called off the clock before every call, so it can copy inputs that are donated.
     """
     seconds: dict[str, list[float]] = {name: [] for name in candidates}
+    order = random.Random(0)  # Varied, since each call leaves the caches and the heap to the next.
     for _ in range(1 + rounds):
-        for name, candidate in candidates.items():
+        for name, candidate in order.sample(list(candidates.items()), len(candidates)):
             inputs = jax.block_until_ready(arguments())
             start = time.perf_counter()
             result = jax.block_until_ready(candidate(*inputs))

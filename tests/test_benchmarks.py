@@ -25,7 +25,8 @@ def test_candidates_take_turns_on_fresh_arguments():
     calls, numbers = [], iter(range(6))
     candidates = {name: lambda x, name=name: calls.append(f"{name}{x}") for name in "ab"}
     seconds = timing.compare(candidates, lambda: (next(numbers),), rounds=2)
-    assert calls == ["a0", "b1", "a2", "b3", "a4", "b5"]
+    assert [call[1] for call in calls] == list("012345")
+    assert all({calls[i][0], calls[i + 1][0]} == {"a", "b"} for i in (0, 2, 4))
     assert list(seconds) == ["a", "b"]
 
 
