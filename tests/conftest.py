@@ -1,6 +1,7 @@
 """What every test shares: the devices, the options, and a fixture for each implementation."""
 
 import contextlib
+import gc
 import os
 import shutil
 
@@ -19,6 +20,7 @@ from tests import support
 from tests.support import gpu_compiler
 
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(50_000)  # Tracing makes objects so fast that the default wastes time.
 
 
 def pytest_addoption(parser):

@@ -18,15 +18,13 @@ OTHERS = [
 ]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("architecture", OTHERS)
-@pytest.mark.parametrize(
-    "which", ["not exhaustive", pytest.param("exhaustive", marks=pytest.mark.exhaustive)]
-)
-def test_kernels_compile_for(architecture, which):
+def test_kernels_compile_for(architecture):
     gpu_compiler.gpu_devices()  # Skips without the compiler.
     # Collecting only these files spares each process the imports of all the others.
     files = [x for x in TESTS.rglob("test_*.py") if "mark.every_" + "architecture" in x.read_text()]
-    options = ["--full", "-m", f"every_architecture and {which}", "--architecture", architecture]
+    options = ["--full", "-m", "every_architecture", "--architecture", architecture]
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *options, *files]
     done = subprocess.run(command, cwd=TESTS.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -16,7 +16,7 @@ INF, NAN, LN2 = np.inf, np.nan, np.log(2)
 exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 exhaustive_in = pytest.mark.exhaustive_in
 # A team of threads takes a short row and a block a long one, so each property is tested on both.
-short_and_long = pytest.mark.parametrize("vocab", [70, 2051])
+short_and_long = pytest.mark.parametrize("vocab", [70, exhaustive(2051)])
 
 
 def both_ways(logits, labels, cotangent=None, **options):
@@ -186,7 +186,7 @@ def test_a_bad_row_is_nan_and_spoils_no_other(implementation, vocab):
         assert_close(gradient[4:], want.gradient)
 
 
-@exhaustive_in("interpret")
+@exhaustive_in("interpret", "reference")
 @pytest.mark.parametrize("vocab", [71, 2311])
 def test_stats(implementation, vocab):
     logits, labels = random_batch((2, 4, vocab), F32)

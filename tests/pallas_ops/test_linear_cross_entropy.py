@@ -45,7 +45,7 @@ def check(head, labels, reduction="mean", chunk_size=4, **options):
 
 @pytest.mark.parametrize(
     ("reduction", "vocab"),
-    [("mean", 1031), ("none", 41), exhaustive("sum", 41), exhaustive("none", 1031)],
+    [("mean", 41), ("none", 41), exhaustive("sum", 1031), exhaustive("none", 1031)],
 )
 def test_every_option_at_once(implementation, reduction, vocab):
     head, labels = random_head((2, 7), vocab)
@@ -146,7 +146,7 @@ def test_stats(implementation):
 
 @exhaustive_in("reference", "interpret")
 @pytest.mark.parametrize("implementation", ["reference", "xla", "interpret"], indirect=True)
-@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("reduction", ["mean", exhaustive("none")])
 def test_second_derivatives(x64, implementation, reduction):
     head, labels = random_head((2, 3), vocab=5)
     options = every_option(labels.shape, 5) | {"reduction": reduction, "chunk_size": 2}
@@ -163,6 +163,7 @@ def test_hessian():
     assert_close(hessian, weight.T @ (np.diag(p) - np.outer(p, p)) @ weight)
 
 
+@exhaustive_in("mosaic_gpu")
 @pytest.mark.parametrize("implementation", ["xla", "mosaic_gpu"], indirect=True)
 @pytest.mark.parametrize("transform", ["vmap", "scan"])
 def test_transforms(implementation, transform):
@@ -208,7 +209,7 @@ def compile_head(function, tokens, weight_shape=(128256, 4096)):
     return program, products
 
 
-@pytest.mark.parametrize("tokens", [16384, 65536])
+@pytest.mark.parametrize("tokens", [exhaustive(16384), 65536])
 def test_memory_on_an_h100_does_not_grow_with_the_tokens(tokens):
     program, products = compile_head(jax.value_and_grad(linear_cross_entropy, (0, 1)), tokens)
     assert program.memory.temp_size_in_bytes <= 2.4e9

@@ -95,10 +95,10 @@ def test_executed_kernels_under_explicit_axes():
 @pytest.mark.parametrize(
     ("name", "rows", "vocab", "check_vma"),
     [
-        ("xla", BOTH, None, True),
+        exhaustive("xla", BOTH, None, True),
         ("xla", "data", "model", True),
         ("xla", "data", "model", False),
-        ("interpret", "data", "model", True),
+        exhaustive("interpret", "data", "model", True),
         exhaustive("xla", None, BOTH, True),
         exhaustive("reference", "data", "model", True),
     ],
@@ -172,7 +172,7 @@ def compile_on_four_gpus(function, axis_type, *operands, **options):
 
 @pytest.mark.parametrize(
     ("axis_type", "rows", "vocab"),
-    [(AUTO, BOTH, None), (EXPLICIT, BOTH, None), (EXPLICIT, "data", "model")],
+    [(AUTO, BOTH, None), exhaustive(EXPLICIT, BOTH, None), (EXPLICIT, "data", "model")],
 )
 def test_four_gpus_exchange_a_few_numbers_a_row(axis_type, rows, vocab):
     logits, labels = (
@@ -189,9 +189,9 @@ def test_four_gpus_exchange_a_few_numbers_a_row(axis_type, rows, vocab):
 @pytest.mark.parametrize(
     ("axis_type", "rows", "weight_spec", "gathers"),
     [
-        (AUTO, BOTH, P(), 0),
+        exhaustive(AUTO, BOTH, P(), 0),
         (AUTO, BOTH, P(None, BOTH), 1),
-        (EXPLICIT, BOTH, P(None, BOTH), 1),
+        exhaustive(EXPLICIT, BOTH, P(None, BOTH), 1),
         (EXPLICIT, "data", P("model"), 0),
     ],
 )
