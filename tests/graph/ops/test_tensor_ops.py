@@ -91,7 +91,7 @@ def test_a_chain_of_maths_is_one_kernel(implementation):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("implementation", ["mosaic_gpu"], indirect=True)
-@pytest.mark.parametrize("name", maths.__all__)
+@pytest.mark.parametrize("name", sorted({*maths.__all__} - {"AtanOfRatio"}))  # It has two inputs.
 def test_the_kernel_of_each_function(name, implementation):
     x = np.linspace(0.05, 0.95, 8, dtype=np.float32) + (name == "Acosh")
     exact = {"Neg": np.negative, "Erf": np.vectorize(math.erf)}.get(name)
@@ -101,6 +101,15 @@ def test_the_kernel_of_each_function(name, implementation):
     wide, step = np.float64(x), 1e-6
     slope = (exact(wide + step) - exact(wide - step)) / (2 * step)
     assert_same((y, *pull_back(np.ones_like(x))), (exact(wide), slope))
+
+
+def test_atan_of_a_ratio_in_each_quadrant_and_on_the_axes(implementation):
+    y, x = np.float32([[1, 2, -3, -4, 5, 5, 0, 0], [2, -1, 1, -3, 0, -0.0, 7, 0]])
+    function = recorded(ops.AtanOfRatio(), y, x, implementation=implementation)
+    angle, pull_back = jax.vjp(function, y, x)
+    with np.errstate(all="ignore"):
+        expected = np.arctan(np.float64(y) / x), x / (x * x + y * y), -y / (x * x + y * y)
+    assert_same((angle, *pull_back(np.ones_like(x))), tuple(map(np.nan_to_num, expected)))
 
 
 def test_scatter_product_has_a_gradient_at_repeated_indices_and_zeros():
