@@ -73,6 +73,7 @@ def _on_cpu(
         if steer is None:
             return summary, None
         steer = formula.pullback(summary, steer)
+    # Patching the label's element afterwards is faster, but XLA then keeps a second buffer.
     is_label = jnp.arange(logits.shape[1], dtype=jnp.int32) == labels[:, None]
     scores = formula.score(_widen(logits))
     gradient = formula.gradient(_Elementwise(), scores, class_weights, steer, is_label)
@@ -142,10 +143,10 @@ def _widen(logits: Array) -> Array:
 
 
 def _narrow(values: Array, dtype: jnp.dtype) -> Array:
-    """`astype`, which for bfloat16 takes half of the time when it is spelled out."""
+    """`astype`, which for bfloat16 is faster when it is spelled out."""
     if dtype != jnp.bfloat16:
         return values.astype(dtype)
-    bits = lax.bitcast_convert_type(values, jnp.uint32)
+    # Rounding would carry out of some NaNs. Mended afterwards, they make LLVM emit scalar stores.
+    bits = lax.bitcast_convert_type(jnp.where(jnp.isnan(values), jnp.nan, values), jnp.uint32)
     nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    rounded = jnp.where(jnp.isnan(values), 0x7FC0, nearest_even)
-    return lax.bitcast_convert_type(rounded.astype(jnp.uint16), dtype)
+    return lax.bitcast_convert_type(nearest_even.astype(jnp.uint16), dtype)

@@ -174,6 +174,34 @@ def test_probabilities_on_cpu_are_accurate_over_the_whole_range():
     np.testing.assert_allclose(gradient, want, rtol=1e-5)
 
 
+@pytest.mark.parametrize("bits", [0x7FFFFFFF, 0xFFFFFFFF])
+def test_rounding_on_cpu_keeps_a_nan_with_any_payload(bits):
+    logits, scale = np.zeros((1, 300), BF16), np.uint32(bits).view(F32)
+    _, gradient = cross_entropy_and_grad(logits, [0], scale=scale, implementation="xla")
+    assert np.isnan(gradient).all()
+
+
+def temporaries_on_cpu(loss, operand, **jit_options):
+    step = jax.jit(jax.value_and_grad(loss), **jit_options)
+    with jax.default_device(jax.devices("cpu")[0]):
+        compiled = step.lower(operand, np.zeros(len(operand), np.int32)).compile()
+    return compiled.memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_the_gradient_overwrites_donated_logits_on_cpu(dtype):
+    logits = np.zeros((256, 50257), dtype)
+    assert temporaries_on_cpu(cross_entropy, logits, donate_argnums=0) < logits.nbytes / 4
+
+
+def test_the_gradient_overwrites_a_product_on_cpu():
+    def loss(hidden, labels):
+        return cross_entropy(hidden @ hidden.T, labels)
+
+    rows = 2048
+    assert temporaries_on_cpu(loss, np.zeros((rows, 8), F32)) < 1.25 * 4 * rows * rows
+
+
 @short_and_long
 def test_a_bad_row_is_nan_and_spoils_no_other(implementation, vocab):
     logits, _ = random_batch((5, vocab), F32)
