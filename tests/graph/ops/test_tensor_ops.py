@@ -91,7 +91,7 @@ def test_a_chain_of_maths_is_one_kernel(implementation):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("implementation", ["mosaic_gpu"], indirect=True)
-@pytest.mark.parametrize("name", sorted({*maths.__all__} - {"AtanOfRatio"}))  # It has two inputs.
+@pytest.mark.parametrize("name", [x for x in maths.__all__ if getattr(ops, x).has_kernel])
 def test_the_kernel_of_each_function(name, implementation):
     x = np.linspace(0.05, 0.95, 8, dtype=np.float32) + (name == "Acosh")
     exact = {"Neg": np.negative, "Erf": np.vectorize(math.erf)}.get(name)
@@ -103,10 +103,9 @@ def test_the_kernel_of_each_function(name, implementation):
     assert_same((y, *pull_back(np.ones_like(x))), (exact(wide), slope))
 
 
-def test_atan_of_a_ratio_in_each_quadrant_and_on_the_axes(implementation):
+def test_atan_of_a_ratio_in_each_quadrant_and_on_the_axes():
     y, x = np.float32([[1, 2, -3, -4, 5, 5, 0, 0], [2, -1, 1, -3, 0, -0.0, 7, 0]])
-    function = recorded(ops.AtanOfRatio(), y, x, implementation=implementation)
-    angle, pull_back = jax.vjp(function, y, x)
+    angle, pull_back = jax.vjp(recorded(ops.AtanOfRatio(), y, x), y, x)
     with np.errstate(all="ignore"):
         expected = np.arctan(np.float64(y) / x), x / (x * x + y * y), -y / (x * x + y * y)
     assert_same((angle, *pull_back(np.ones_like(x))), tuple(map(np.nan_to_num, expected)))
