@@ -1,4 +1,4 @@
-"""The fused losses of `pallas_ops`. Fields and optional inputs are those functions' keywords."""
+"""The cross-entropies of `pallas_ops`."""
 
 import dataclasses
 from typing import Any, Literal
@@ -9,10 +9,26 @@ from ..op import Array, Context, DType, Fixed, Op
 
 __all__ = ["CrossEntropy", "LinearCrossEntropy"]
 
-_OPTIONAL = ("token_weights", "class_weights", "loss_start", "loss_end", "denominator")
+
+class FusedLoss(Op, has_kernel=True):
+    """A loss of `pallas_ops`, whose keywords are the op's fields and optional inputs."""
+
+    def keywords(self, context: Context, *optional: Array | None) -> dict[str, Any]:
+        """The optional inputs come in the order of `apply`."""
+        names = self.schema().names[self.schema().required :]
+        inputs = {name: x for name, x in zip(names, optional, strict=False) if x is not None}
+        return self.settings() | inputs | {"implementation": context.implementation}
+
+    def head_keywords(self, context: Context, hidden: Array, *optional: Array | None) -> Any:
+        """`keywords`, with the type that `mixed_precision` gives to products of float32."""
+        keywords = self.keywords(context, *optional)
+        is_float32 = (keywords["compute_dtype"] or hidden.dtype) == "float32"
+        if is_float32 and context.compute_dtype is not None:
+            keywords["compute_dtype"] = context.compute_dtype
+        return keywords
 
 
-class _CrossEntropy(Op):
+class _CrossEntropy(FusedLoss):
     reduction: Literal["mean", "sum", "none"] = "mean"
     _: dataclasses.KW_ONLY
     ignore_index: int | None = -100
@@ -20,13 +36,6 @@ class _CrossEntropy(Op):
     z_loss: float = 0.0
     logit_scale: float = 1.0
     softcap: float | None = None
-
-    has_kernel = True
-
-    def keywords(self, context: Context, *optional: Array | None) -> dict[str, Any]:
-        """The fields, and the optional inputs under their names."""
-        inputs = dict(zip(_OPTIONAL, optional, strict=True))
-        return self.settings() | inputs | {"implementation": context.implementation}
 
 
 class CrossEntropy(_CrossEntropy):
@@ -70,8 +79,6 @@ class LinearCrossEntropy(_CrossEntropy):
         *,
         context: Context,
     ) -> Array:
-        optional = token_weights, class_weights, loss_start, loss_end, denominator
-        keywords = self.keywords(context, *optional)
-        if context.compute_dtype is not None and (self.compute_dtype or hidden.dtype) == "float32":
-            keywords["compute_dtype"] = context.compute_dtype
-        return pallas_ops.linear_cross_entropy(hidden, weight, labels, bias=bias, **keywords)
+        optional = bias, token_weights, class_weights, loss_start, loss_end, denominator
+        keywords = self.head_keywords(context, hidden, *optional)
+        return pallas_ops.linear_cross_entropy(hidden, weight, labels, **keywords)

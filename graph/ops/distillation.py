@@ -1,31 +1,23 @@
 """The distillation losses of `pallas_ops`. Fields and optional inputs are their keywords."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
 import pallas_ops
 
-from ..op import Array, Context, DType, Fixed, Op
+from ..op import Array, Context, DType, Fixed
+from .cross_entropy import FusedLoss
 
 __all__ = ["DistillationLoss", "LinearDistillationLoss"]
 
-_OPTIONAL = ("mask", "temperature", "labels", "label_weight", "denominator")
 
-
-class _Distillation(Op):
+class _Distillation(FusedLoss):
     reduction: Literal["mean", "sum", "none"] = "mean"
     _: dataclasses.KW_ONLY
     beta: float = 0.0
     ignore_index: int | None = -100
     softcap: float | None = None
     teacher_softcap: float | None = None
-
-    has_kernel = True
-
-    def keywords(self, context: Context, *optional: Array | None) -> dict[str, Any]:
-        """The fields, and the optional inputs that are given under their names."""
-        inputs = {name: x for name, x in zip(_OPTIONAL, optional, strict=True) if x is not None}
-        return self.settings() | inputs | {"implementation": context.implementation}
 
 
 class DistillationLoss(_Distillation):
@@ -72,7 +64,6 @@ class LinearDistillationLoss(_Distillation):
         context: Context,
     ) -> Array:
         heads = hidden, weight, teacher_hidden, teacher_weight
-        keywords = self.keywords(context, mask, temperature, labels, label_weight, denominator)
-        return pallas_ops.linear_distillation_loss(
-            *heads, bias=bias, teacher_bias=teacher_bias, **keywords
-        )
+        optional = bias, teacher_bias, mask, temperature, labels, label_weight, denominator
+        keywords = self.head_keywords(context, hidden, *optional)
+        return pallas_ops.linear_distillation_loss(*heads, **keywords)

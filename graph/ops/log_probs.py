@@ -8,20 +8,15 @@ import jax
 
 import pallas_ops
 
-from ..op import Array, Context, DType, Op
+from ..op import Array, Context, DType
+from .cross_entropy import FusedLoss
 
 __all__ = ["LinearLogProbs", "LinearTokenLoss", "LogProbs"]
 
 
-class _Tokens(Op):
+class _Tokens(FusedLoss):
     _: dataclasses.KW_ONLY
     softcap: float | None = None
-
-    has_kernel = True
-
-    def keywords(self, context: Context, mask: Array | None, temperature: Any) -> dict[str, Any]:
-        inputs = {"mask": mask, "temperature": 1.0 if temperature is None else temperature}
-        return self.settings() | inputs | {"implementation": context.implementation}
 
 
 class LogProbs(_Tokens):
@@ -47,12 +42,6 @@ class _Head(_Tokens):
     compute_dtype: DType | None = None
     logits_dtype: DType | None = None
     chunk_size: int | None = None
-
-    def head_keywords(self, context: Context, hidden: Array, bias: Any, *rest: Any) -> Any:
-        keywords = self.keywords(context, *rest) | {"bias": bias}
-        if context.compute_dtype is not None and (self.compute_dtype or hidden.dtype) == "float32":
-            keywords["compute_dtype"] = context.compute_dtype
-        return keywords
 
 
 class LinearLogProbs(_Head):

@@ -1,8 +1,9 @@
 """The graph's distillation losses."""
 
+import jax
 import pytest
 
-from graph import ops
+from graph import mixed_precision, ops
 from tests.support.distillation import every_option, expected_distillation_of_heads, random_heads
 
 from ..helpers import assert_close, graph_of, run
@@ -23,6 +24,16 @@ def test_both_losses_pass_on_their_fields_and_inputs():
 
     expected, _ = expected_distillation_of_heads(STUDENT, TEACHER, **settings, **options)
     assert_close(run(build, STUDENT[0], TEACHER[0]), (expected, expected))
+
+
+def test_mixed_precision_narrows_the_products_of_both_heads():
+    heads = [x.astype("float32") for x in (*STUDENT[:2], *TEACHER[:2])]
+    model = mixed_precision(graph_of(ops.LinearDistillationLoss(), *heads), "bfloat16").compile(
+        "reference"
+    )
+    lines = jax.jit(model.apply).lower({}, {}, *heads).as_text().splitlines()
+    operands = [x.split(" : ")[-1].split("->")[0] for x in lines if "dot_general" in x]
+    assert [x.count("bf16") for x in operands] == [2, 2]
 
 
 def test_a_teacher_that_does_not_fit_is_named():
