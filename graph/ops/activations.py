@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from typing import ClassVar, Literal
 
 import jax.numpy as jnp
@@ -65,7 +64,7 @@ class LeakyRelu(Elementwise, OnnxOp):
     inplace: bool = False
 
     function = pallas_ops.leaky_relu
-    onnx_renames: ClassVar[Mapping[str, str]] = {"alpha": "negative_slope"}
+    onnx_renames: ClassVar = {"alpha": "negative_slope"}
 
 
 class PRelu(OnnxOp):

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
 from typing import ClassVar, Literal
 
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import numpy as np
 from ..op import Array, MaybeStatic, OnnxNode, OnnxOp, Op
 from ..values import STRING, TensorType, Value, array_module, concrete, to_device
 from .ml.base import DOMAIN, TRANSFORMS, as_table, find
-from .ml.forest import AGGREGATES, MEMBER, Forest
+from .ml.forest import AGGREGATES, MEMBER, Forest, require_lengths
 
 __all__ = ["ArrayFeatureExtractor", "Binarizer", "LabelEncoder", "TfIdfVectorizer", "TreeEnsemble"]
 
@@ -118,7 +117,7 @@ class TfIdfVectorizer(OnnxOp):
     pool_strings: tuple[str, ...] = ()
     ngram_weights: tuple[float, ...] = ()
 
-    onnx_renames: ClassVar[Mapping[str, str | None]] = {"weights": "ngram_weights"}
+    onnx_renames: ClassVar = {"weights": "ngram_weights"}
     differentiable = False
 
     def validate(self) -> None:
@@ -209,31 +208,20 @@ class TreeEnsemble(OnnxOp):
     post_transform: Literal[0, 1, 2, 3, 4] = 0
 
     onnx_domain = DOMAIN
-    onnx_renames: ClassVar[Mapping[str, str | None]] = {"nodes_hitrates": None}
+    onnx_renames: ClassVar = {"nodes_hitrates": None}
     differentiable = False
 
     def validate(self) -> None:
         nodes, leaves = len(self.nodes_modes), len(self.leaf_weights)
-        for name, table in self.settings().items():
-            size = {"nodes": nodes, "leaf": leaves}.get(name.partition("_")[0])
-            if size is not None and table is not None and table.shape != (size,):
-                raise ValueError(f"{name} has shape {table.shape}, but needs ({size},).")
-        for name, table, bound in (
-            ("tree_roots", self.tree_roots, nodes),
-            ("nodes_modes", self.nodes_modes, MEMBER + 1),
-            ("leaf_targetids", self.leaf_targetids, self.n_targets),
-            (
-                "nodes_truenodeids",
-                self.nodes_truenodeids,
-                np.where(self.nodes_trueleafs, leaves, nodes),
-            ),
-            (
-                "nodes_falsenodeids",
-                self.nodes_falsenodeids,
-                np.where(self.nodes_falseleafs, leaves, nodes),
-            ),
-        ):
-            if ((table < 0) | (table >= bound)).any():
+        require_lengths(self.settings(), nodes=nodes, leaf=leaves)
+        for name, bound in {
+            "tree_roots": nodes,
+            "nodes_modes": MEMBER + 1,
+            "leaf_targetids": self.n_targets,
+            "nodes_truenodeids": np.where(self.nodes_trueleafs, leaves, nodes),
+            "nodes_falsenodeids": np.where(self.nodes_falseleafs, leaves, nodes),
+        }.items():
+            if (((table := getattr(self, name)) < 0) | (table >= bound)).any():
                 raise ValueError(f"{name} has an entry that is out of range.")
         if len(self._sets) != np.count_nonzero(self.nodes_modes == MEMBER):
             raise ValueError("membership_values must have a set for each membership node.")

@@ -17,6 +17,7 @@ from jax import lax
 from ..ir import Graph
 from ..op import Array, Context, MaybeStatic, OnnxNode, OnnxOp, Op, Static
 from ..values import Value, canonical, concrete, is_static, to_device
+from .common import require_positive
 
 __all__ = ["BatchedScan", "If", "Loop", "Scan", "SequenceMap"]
 
@@ -108,8 +109,7 @@ class Scan(OnnxOp):
     scan_output_directions: tuple[int, ...] | None = None
 
     def validate(self) -> None:
-        if self.num_scan_inputs < 1:
-            raise ValueError(f"num_scan_inputs must be positive, got {self.num_scan_inputs}.")
+        require_positive(num_scan_inputs=self.num_scan_inputs)
 
     @classmethod
     def from_onnx(cls, node: OnnxNode) -> Op:

@@ -1,7 +1,7 @@
 """Ops that make a tensor from sizes or a pattern."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +44,7 @@ class ConstantOfShape(OnnxOp):
 class Range(OnnxOp):
     """`start`, `start + delta` and so on, short of `limit`. Half types count in float32."""
 
-    onnx_renames = {"stash_type": None}  # noqa: RUF012
+    onnx_renames: ClassVar = {"stash_type": None}
     folds = True
     differentiable = False
 

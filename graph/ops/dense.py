@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -139,7 +138,7 @@ class Dropout(OnnxOp):
     return_mask: bool = False
 
     random = True
-    onnx_renames: ClassVar[Mapping[str, str | None]] = {"ratio": "p", "seed": None}
+    onnx_renames: ClassVar = {"ratio": "p", "seed": None}
 
     def validate(self) -> None:
         if not 0 <= self.p <= 1:

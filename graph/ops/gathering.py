@@ -15,7 +15,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from ..op import Array, MaybeStatic, OnnxOp, Value, array_module, to_device
 from ..values import is_symbolic
-from .common import is_float, is_integer, widened
+from .common import is_float, is_integer, require_shape, widened
 from .folding import fold
 
 __all__ = [
@@ -120,7 +120,7 @@ class ScatterElements(OnnxOp):
 
     def apply(self, data: Array, indices: MaybeStatic, updates: Array) -> Array:
         index = _element_index(data, indices, self.axis)
-        _check_updates(updates, indices.shape)
+        require_shape("updates", updates, indices.shape)
         return _write(data, index, updates, self.reduction)
 
 
@@ -137,16 +137,11 @@ class ScatterND(OnnxOp):
 
     def apply(self, data: Array, indices: MaybeStatic, updates: Array) -> Array:
         index = _tuple_index(data, indices)
-        _check_updates(updates, indices.shape[:-1] + data.shape[len(index) :])
+        require_shape("updates", updates, indices.shape[:-1] + data.shape[len(index) :])
         if index:
             return _write(data, index, updates, self.reduction)
         whole = (jnp.zeros(indices.shape[:-1], int),)  # An empty tuple names all of `data`.
         return _write(data[None], whole, updates, self.reduction)[0]
-
-
-def _check_updates(updates: Value, shape: tuple[int, ...]) -> None:
-    if updates.shape != shape:
-        raise ValueError(f"updates has shape {updates.shape}, but the indices need {shape}")
 
 
 def _write(data: Value, index: Index, updates: Value, reduction: Reduction) -> Value:
@@ -162,11 +157,7 @@ def _write(data: Value, index: Index, updates: Value, reduction: Reduction) -> V
     data, updates, index = jax.tree.map(to_device, (data, updates, index))
     updates = updates.astype(data.dtype)
     if data.dtype == bool:
-        return (
-            data.at[index].min(updates)
-            if reduction in ("mul", "min")
-            else data.at[index].max(updates)
-        )
+        reduction = "min" if reduction in ("mul", "min") else "max"
     if reduction == "mul":
         return _multiply_at(data, updates, index)
     if reduction == "mean":
@@ -226,8 +217,7 @@ class TensorScatter(OnnxOp):
         if update.shape[axis] > cache.shape[axis]:
             raise ValueError(f"update is longer than the cache on axis {axis}")
         starts = jnp.zeros(before[0], int) if write_indices is None else write_indices
-        if starts.shape != before[:1]:
-            raise ValueError(f"write_indices has shape {starts.shape}, not {before[:1]}")
+        require_shape("write_indices", starts, before[:1])
         places = starts[:, None] + jnp.arange(update.shape[axis])
         if self.mode == "circular":
             places %= cache.shape[axis]

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..op import Array, Context, Value, canonical, is_static, to_device
 from .adapters import LowRankUpdate
@@ -32,10 +32,8 @@ class HeadLoss(Idiom):
         settings = loss.op.settings()
         is_onnx = not isinstance(loss.op, CrossEntropy)
         if is_onnx:  # Its classes are on axis 1, and its one optional input is their weights.
-            settings, options = (
-                {k: settings[k] for k in ("reduction", "ignore_index")},
-                [None, *options],
-            )
+            settings = {name: settings[name] for name in ("reduction", "ignore_index")}
+            options = [None, *options]
         require(logits.axis == (1 if is_onnx else len(logits.shape) - 1))
         hidden = logits.hidden.squeeze(logits.axis)
         require(np.shape(labels) == hidden.shape[:-1] and is_integer(labels))
@@ -122,9 +120,7 @@ class _Logits:
 
         after = jax.eval_shape(move, jax.ShapeDtypeStruct(before, self.dtype)).shape
         if isinstance(op, Transpose):
-            order = [
-                normalize_axis_index(i, len(before)) for i in op.perm or range(len(before))[::-1]
-            ]
+            order = normalize_axis_tuple(op.perm or range(len(before))[::-1], len(before))
             self.hidden, self.axis = self.hidden.transpose(*order, -1), order.index(self.axis)
         elif isinstance(op, Slice):
             strides = settings[3].tolist() if len(settings) > 3 else []

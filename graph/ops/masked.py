@@ -47,9 +47,8 @@ class MaskedSelect(Op):
         size = self.size
         if size is None and (is_static(mask) or isinstance(mask, jax.core.Tracer)):
             mask = concrete(mask)
-            size = int(
-                np.count_nonzero(np.broadcast_to(mask, np.broadcast_shapes(x.shape, mask.shape)))
-            )
+            shape = np.broadcast_shapes(x.shape, mask.shape)
+            size = int(np.count_nonzero(np.broadcast_to(mask, shape)))
         return pallas_ops.masked_select(
             x, mask, size=size, fill_value=self.fill_value, implementation=context.implementation
         )

@@ -121,14 +121,14 @@ class RmsNorm(_OverTrailingAxes):
         return _affine_weights(self.shape, self.elementwise_affine, bias=False)
 
     def apply(self, x: Array, *, context: Context) -> Array:
-        y = _divide_by_rms(x, self.first_axis(x), self.eps)
+        y = widened(x) * inverse_rms(x, self.first_axis(x), self.eps)
         return _affine(y, context.weight("weight"), None, x.dtype)
 
 
-def _divide_by_rms(x: Array, axis: int, eps: float) -> Array:
+def inverse_rms(x: Array, axis: int, eps: float) -> Array:
+    """`1 / sqrt(mean(x²) + eps)` over the axes from `axis` on."""
     require_float(x)
-    x = widened(x)
-    return x * lax.rsqrt(jnp.mean(jnp.square(x), _axes_from(axis, x), keepdims=True) + eps)
+    return lax.rsqrt(jnp.mean(jnp.square(widened(x)), _axes_from(axis, x), keepdims=True) + eps)
 
 
 class RMSNormalization(OnnxOp):
@@ -139,7 +139,8 @@ class RMSNormalization(OnnxOp):
     stash_type: DType = "float32"
 
     def apply(self, x: Array, scale: Array) -> Array:
-        return _affine(_divide_by_rms(x, self.axis, self.epsilon), scale, None, scale.dtype)
+        y = widened(x) * inverse_rms(x, self.axis, self.epsilon)
+        return _affine(y, scale, None, scale.dtype)
 
 
 class LayerNormalization(CountsOutputs):

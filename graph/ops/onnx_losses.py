@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pallas_ops
 
 from ..op import Array, Context, Fixed, OnnxOp, Value
-from .common import CountsOutputs, first, is_integer, widened
+from .common import CountsOutputs, first, is_integer, require_shape, widened
 from .softmax import log_softmax
 
 __all__ = ["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"]
@@ -28,8 +28,7 @@ class ClassLoss(OnnxOp):
             raise ValueError("labels must have the shape of the scores without their axis 1")
         if not is_integer(labels):
             raise TypeError(f"labels must be integers, got {labels.dtype}")
-        if weights is not None and weights.shape != scores.shape[1:2]:
-            raise ValueError(f"weights has shape {weights.shape}, not {scores.shape[1:2]}")
+        require_shape("weights", weights, scores.shape[1:2])
 
 
 class NegativeLogLikelihoodLoss(ClassLoss):
@@ -44,9 +43,8 @@ class NegativeLogLikelihoodLoss(ClassLoss):
         # A negative label is moved past the end, where it reads NaN and not another class.
         classes = jnp.where(labels < 0, log_probs.shape[1], labels.astype(int))
         picked = widened(jnp.take_along_axis(log_probs, classes[:, None], axis=1)[:, 0])
-        factors = jnp.where(kept, 1 if weights is None else weights[classes], 0).astype(
-            picked.dtype
-        )
+        weight = 1 if weights is None else weights[classes]
+        factors = jnp.where(kept, weight, 0).astype(picked.dtype)
         losses = factors * jnp.where(kept, -picked, 0)
         if self.reduction != "none":
             total = factors.sum() if self.reduction == "mean" else 1

@@ -45,6 +45,11 @@ def _divide(x: Array, scale: Any) -> Array:
     return x / lax.optimization_barrier(jnp.broadcast_to(jnp.asarray(scale, x.dtype), x.shape))
 
 
+def less_zero_point(codes: Array, zero_point: Array | None) -> Array:
+    """`codes - zero_point` in floats."""
+    return widened(codes) if zero_point is None else widened(codes) - widened(zero_point)
+
+
 def to_codes(x: Array, zero_point: Array, saturate: bool = True) -> Array:
     """`x + zero_point` in the type of `zero_point`. For an integer type, `x` is rounded first."""
     x, shift = widened(x), widened(zero_point)
@@ -112,10 +117,8 @@ class DequantizeLinear(Granular):
     """`(x - zero_point) * scale`, as `output_dtype`, by default the dtype of `scale`."""
 
     def apply(self, x: Array, scale: Fixed, zero_point: Fixed | None = None) -> Array:
-        values = widened(x)
-        if zero_point is not None:
-            values -= widened(self.spread(zero_point, x, "zero_point"))
-        values *= widened(self.spread(scale, x, "scale"))
+        zero = None if zero_point is None else self.spread(zero_point, x, "zero_point")
+        values = less_zero_point(x, zero) * widened(self.spread(scale, x, "scale"))
         return values.astype(canonical(self.output_dtype or scale.dtype))
 
 
@@ -163,8 +166,7 @@ class MatMulInteger(OnnxOp):
         b_zero_point: Fixed | None = None,
     ) -> Array:
         if not rounds():
-            left = widened(a) - (0 if a_zero_point is None else widened(_by_row(a_zero_point)))
-            return left @ (widened(b) - (0 if b_zero_point is None else widened(b_zero_point)))
+            return less_zero_point(a, _by_row(a_zero_point)) @ less_zero_point(b, b_zero_point)
         vectors = [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1]
         a, a_zero = _signed(a[None] if a.ndim == 1 else a, _by_row(a_zero_point))
         b, b_zero = _signed(b[:, None] if b.ndim == 1 else b, b_zero_point)
@@ -194,7 +196,6 @@ class QLinearMatMul(OnnxOp):
         if is_integer(a) and is_integer(b):
             sums = MatMulInteger().apply(a, b, a_zero_point, b_zero_point)
         else:
-            left = widened(a) - widened(_by_row(a_zero_point))
-            sums = left @ (widened(b) - widened(b_zero_point))
+            sums = less_zero_point(a, _by_row(a_zero_point)) @ less_zero_point(b, b_zero_point)
         scales = widened(_by_row(a_scale)) * widened(b_scale)
         return to_codes(sums * _divide(scales, y_scale.reshape(())), y_zero_point.reshape(()))

@@ -110,6 +110,6 @@ class AffineGrid(OnnxOp):
 
     def _centres(self, count: Any, dtype: Any) -> Array:
         steps = 2 * jnp.arange(count, dtype=dtype)
-        return (
-            steps / jnp.maximum(count - 1, 1) if self.align_corners else (steps + 1) / count
-        ) - 1
+        if self.align_corners:
+            return steps / jnp.maximum(count - 1, 1) - 1
+        return (steps + 1) / count - 1

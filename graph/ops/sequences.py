@@ -4,7 +4,6 @@ Their structure is known at trace time, so positions are static and these ops co
 """
 
 import itertools
-from collections.abc import Mapping
 from typing import ClassVar
 
 import numpy as np
@@ -135,7 +134,7 @@ class ConcatFromSequence(OnnxOp):
 class Optional(OnnxOp):
     """An optional that holds the input, or an empty one."""
 
-    onnx_renames: ClassVar[Mapping[str, str | None]] = {"type": None}
+    onnx_renames: ClassVar = {"type": None}
 
     def apply(self, value: MaybeStatic | None = None) -> Value:
         return value

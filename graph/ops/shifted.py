@@ -17,11 +17,11 @@ from .common import widened
 from .spatial import Window, is_known
 
 # Each tap is a term of the program, so a larger window takes too long to compile.
-MOST_TAPS = 49
+_MAX_TAPS = 49
 
 
 def can_shift(x: Array, window: Window) -> bool:
-    return math.prod(window.kernel) <= MOST_TAPS and all(map(is_known, x.shape)) and x.size > 0
+    return math.prod(window.kernel) <= _MAX_TAPS and all(map(is_known, x.shape)) and x.size > 0
 
 
 def is_depthwise(weight: Array, groups: int) -> bool:
@@ -33,19 +33,14 @@ def shifted_slices(x: Array, window: Window, fill: Any = 0) -> list[Array]:
     places = window.output_sizes(x.shape[2:])
     pads = [(0, 0, 0), *((lo, hi, 0) for lo, hi in window.pads), (0, 0, 0)]
     padded = lax.pad(jnp.moveaxis(x, 1, -1), jnp.asarray(fill, x.dtype), pads)
-    axes = [
-        [slice(tap * d, tap * d + (n - 1) * s + 1, s) for tap in range(k)]
-        for k, d, s, n in zip(window.kernel, window.dilations, window.strides, places, strict=True)
-    ]
-    return [
-        lax.slice(
-            padded,
-            [0, *(x.start for x in slices), 0],
-            [padded.shape[0], *(x.stop for x in slices), padded.shape[-1]],
-            [1, *window.strides, 1],
-        )
-        for slices in itertools.product(*axes)
-    ]
+    spans = [(n - 1) * s + 1 for n, s in zip(places, window.strides, strict=True)]
+    offsets = (range(0, e, d) for e, d in zip(window.extents, window.dilations, strict=True))
+
+    def tap(starts: tuple[int, ...]) -> Array:
+        stops = x.shape[0], *map(operator.add, starts, spans), x.shape[1]
+        return lax.slice(padded, (0, *starts, 0), stops, (1, *window.strides, 1))
+
+    return list(map(tap, itertools.product(*offsets)))
 
 
 def depthwise(x: Array, weight: Array, window: Window) -> Array:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import ClassVar
 
 import jax
@@ -66,7 +66,7 @@ class Softmax(_OnAxis, OnnxOp):
     dim: int = -1
     flatten: bool = False
 
-    onnx_renames: ClassVar[Mapping[str, str]] = {"axis": "dim"}
+    onnx_renames: ClassVar = {"axis": "dim"}
 
     def apply(self, x: Array) -> Array:
         return _apply_on_axis(_softmax, x, self.dim, self.flatten)

@@ -11,7 +11,7 @@ from jax import lax
 from numpy.lib.array_utils import normalize_axis_index
 
 from ..op import Array, DType, OnnxNode, OnnxOp, Op, Static, canonical
-from .common import scalar, widened
+from .common import require_positive, require_shape, scalar, widened
 
 __all__ = ["BlackmanWindow", "Dft", "HammingWindow", "HannWindow", "MelWeightMatrix", "Stft"]
 
@@ -41,8 +41,7 @@ def _spectrum(numbers: Array, length: int, axis: int, onesided: bool) -> Array:
 
 def _positive(value: np.ndarray, name: str) -> Any:
     number = scalar(value, name)
-    if number < 1:
-        raise ValueError(f"{name} must be positive, got {number}")
+    require_positive(**{name: number})
     return number
 
 
@@ -105,8 +104,7 @@ class Stft(OnnxOp):
         length = length if frame_length is None else _positive(frame_length, "frame_length")
         if numbers.ndim != 2 or length > samples:
             raise ValueError(f"signal must be [batch, at least {length}, 1 or 2]")
-        if window is not None and window.shape != (length,):
-            raise ValueError(f"window has shape {window.shape}, but a frame has length {length}")
+        require_shape("window", window, (length,))
         starts = step * jnp.arange((samples - length) // step + 1)
         frames = numbers[:, starts[:, None] + jnp.arange(length)]
         frames = frames if window is None else frames * window

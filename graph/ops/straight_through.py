@@ -1,4 +1,4 @@
-"""Gradients through integer codes, which JAX gives no tangents. Only the compiler records this."""
+"""Gradients through integer codes, which JAX gives no tangents."""
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from .quantisation import without_rounding
 class StraightThrough(Op):
     """Float copies of the results of `op`, with the gradients that it has without rounding.
 
-    The inputs are its `count` results, and then its own inputs, with such copies for any codes.
+    Only the compiler records it. The inputs are the `count` results of `op`, and then its inputs,
+    with such copies for any codes.
     """
 
     op: Op
@@ -23,7 +24,7 @@ class StraightThrough(Op):
         pairs = zip(
             values[: self.count], smooth if isinstance(smooth, tuple) else [smooth], strict=False
         )
-        return tuple(_with_gradient_of(_as_float(x), _as_float(y)) for x, y in pairs)
+        return tuple(with_gradient_of(_as_float(x), _as_float(y)) for x, y in pairs)
 
 
 def _as_float(x: Value) -> Array:
@@ -32,10 +33,11 @@ def _as_float(x: Value) -> Array:
 
 
 @jax.custom_jvp
-def _with_gradient_of(value: Array, smooth: Array) -> Array:
-    return value  # So XLA drops `smooth` from a program that takes no gradient.
+def with_gradient_of(value: Array, smooth: Array) -> Array:
+    """`value`, with the tangent of `smooth`, which XLA drops if no gradient is taken."""
+    return value
 
 
-@_with_gradient_of.defjvp
+@with_gradient_of.defjvp
 def _with_gradient_of_jvp(inputs: tuple[Array, Array], tangents: tuple[Array, Array]) -> Value:
-    return _with_gradient_of(*inputs), tangents[1].astype(inputs[0].dtype)
+    return with_gradient_of(*inputs), tangents[1].astype(inputs[0].dtype)

@@ -15,13 +15,13 @@ from jax.custom_derivatives import SymbolicZero
 
 from ...op import canonical
 from .heads import grouped_product
-from .scores import Masks, Scoring, cap, hide, mix, products
+from .scores import Masks, Scoring, cap, mask_scores, products, weighted_values
 
 # Loops already keep XLA from merging a recomputation with the original.
 _recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
 
 
-class _Formula(NamedTuple):
+class _Scorer(NamedTuple):
     scale: float
     softcap: float
     dtype: Any  # Of the softmax and the running sums.
@@ -45,13 +45,13 @@ def blockwise_attention(
         )
     tiles = jax.tree.map(lambda x: rows.split(columns.split(x, 3), 3), (masks, bias))
     asked = "float32" if scoring.softmax_dtype is None else canonical(scoring.softmax_dtype)
-    formula = _Formula(
+    scorer = _Scorer(
         query.shape[3] ** -0.5 if scoring.scale is None else scoring.scale,
         scoring.softcap,
         jnp.promote_types(jnp.promote_types(query.dtype, "float32"), asked),
     )
     blocks = rows.split(query, 2), columns.split(key, 2), columns.split(value, 2)
-    y, _, _ = _attend(formula, *blocks, *tiles)
+    y, _, _ = _attend(scorer, *blocks, *tiles)
     return lax.collapse(jnp.moveaxis(y, 0, 2), 2, 4)[:, :, :queries]
 
 
@@ -60,10 +60,10 @@ class _Blocks(NamedTuple):
     size: int
 
     @classmethod
-    def even(cls, length: int, most: int) -> "_Blocks":
-        """The fewest blocks, padded little, but to the multiple of 16 that tensor cores want."""
-        number = -(-length // most)
-        return cls(number, min(most, length, 16 * -(-length // (16 * number))))
+    def even(cls, length: int, limit: int) -> "_Blocks":
+        """The fewest equal blocks, rounded up to a multiple of 16 for tensor cores."""
+        number = -(-length // limit)
+        return cls(number, min(limit, length, 16 * -(-length // (16 * number))))
 
     @property
     def padded(self) -> int:
@@ -74,22 +74,24 @@ class _Blocks(NamedTuple):
         if x.shape[axis] == 1:
             return jnp.broadcast_to(x, (self.number, *x.shape))
         if missing := self.padded - x.shape[axis]:
-            # Copies of the last query see no tile that would otherwise be skipped.
+            # Padding repeats the last row, so that a tile that is wholly masked stays so.
             last = lax.index_in_dim(x, -1, axis)
             x = jnp.concatenate([x, jnp.repeat(last, missing, axis)], axis)
         return jnp.moveaxis(x.reshape(*x.shape[:axis], *self, *x.shape[axis + 1 :]), axis, 0)
 
 
-def _sweep(add_tile: Callable[..., Any], start: Any, masks: Masks, bias: Any, *xs: Any) -> Any:
-    """Folds `add_tile(sums, visible, bias, *xs)` over a row of tiles, but for the wholly masked."""
+def _fold_tiles(add_tile: Callable[..., Any], start: Any, masks: Masks, bias: Any, *xs: Any) -> Any:
+    """Folds `add_tile(sums, visible, bias, *xs)` over a row, skipping wholly masked tiles."""
 
     def step(sums: Any, tile: Any) -> tuple[Any, None]:
         masks, bias, *xs = tile
-        live = masks.visible()
+        unmasked = masks.visible()
         if bias is not None and jnp.issubdtype(bias.dtype, jnp.floating):
-            live = ~jnp.isneginf(bias) & (True if live is None else live)
+            unmasked = ~jnp.isneginf(bias) & (True if unmasked is None else unmasked)
         add = _recomputed(lambda sums: add_tile(sums, masks.visible(), bias, *xs))
-        return add(sums) if live is None else lax.cond(live.any(), add, lambda x: x, sums), None
+        if unmasked is None:
+            return add(sums), None
+        return lax.cond(unmasked.any(), add, lambda x: x, sums), None
 
     # Inside `shard_map`, the sums must start with the varying axes that they will end with.
     varying = frozenset().union(
@@ -108,40 +110,40 @@ def _zeros(query: Array, width: int, dtype: Any) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _attend(
-    formula: _Formula, query: Array, key: Array, value: Array, masks: Masks, bias: Array | None
+    scorer: _Scorer, query: Array, key: Array, value: Array, masks: Masks, bias: Array | None
 ) -> tuple[Array, Array, Array]:
-    """The output, and for each query a `peak` and the `total` of `exp(score - peak)`.
+    """The output, and for each query its greatest score and the sum of `exp(score - row_max)`.
 
-    Their log-sum-exp would lose `total` under a mask such as -1e30. The first axis of each operand
-    indexes blocks; `masks` and `bias` have one for the queries, and then one for the keys.
+    They stay apart, because under a mask such as -1e30 a log-sum-exp would round the sum away. The
+    first axis of each operand indexes blocks. `masks` and `bias` have two: queries, then keys.
     """
 
     def row(operands: Any) -> tuple[Array, Array, Array]:
         q, masks, bias = operands
 
         def add_tile(sums: Any, visible: Any, bias: Any, k: Array, v: Array) -> Any:
-            y, old_peak, total = sums
-            scores = hide(formula.capped(q, k), bias, visible)
-            peak = lax.stop_gradient(jnp.maximum(old_peak, scores.max(-1, keepdims=True)))
-            weights, decay = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
-            y = y * decay + mix(weights, v, formula.dtype)
-            return y, peak, total * decay + weights.sum(-1, keepdims=True)
+            y, old_max, sum_exp = sums
+            scores = mask_scores(scorer.capped(q, k), bias, visible)
+            row_max = lax.stop_gradient(jnp.maximum(old_max, scores.max(-1, keepdims=True)))
+            weights, decay = jnp.exp(scores - row_max), jnp.exp(old_max - row_max)
+            y = y * decay + weighted_values(weights, v, scorer.dtype)
+            return y, row_max, sum_exp * decay + weights.sum(-1, keepdims=True)
 
-        zero = _zeros(q, 1, formula.dtype)
-        # The peak starts finite, so that a row with no key yet makes no NaN.
-        start = _zeros(q, value.shape[-1], formula.dtype), zero + jnp.finfo(zero.dtype).min, zero
-        y, peak, total = _sweep(add_tile, start, masks, bias, key, value)
-        total = jnp.where(total == 0, 1, total)
-        return (y / total).astype(q.dtype), peak, total
+        zero = _zeros(q, 1, scorer.dtype)
+        # The maximum starts finite, so that a row with no key yet makes no NaN.
+        start = _zeros(q, value.shape[-1], scorer.dtype), zero + jnp.finfo(zero.dtype).min, zero
+        y, row_max, sum_exp = _fold_tiles(add_tile, start, masks, bias, key, value)
+        sum_exp = jnp.where(sum_exp == 0, 1, sum_exp)
+        return (y / sum_exp).astype(q.dtype), row_max, sum_exp
 
     return lax.map(row, (query, masks, bias))
 
 
 @functools.partial(_attend.defjvp, symbolic_zeros=True)
-def _attend_jvp(formula: _Formula, operands: Any, tangents: Any) -> tuple[Any, Any]:
+def _attend_jvp(scorer: _Scorer, operands: Any, tangents: Any) -> tuple[Any, Any]:
     query, key, value, masks, bias = operands
-    _, peak, _ = results = _attend(formula, *operands)
-    dtype = formula.dtype
+    _, row_max, _ = results = _attend(scorer, *operands)
+    dtype = scorer.dtype
     # Widened here and narrowed in each tile, so that the backward pass sums tiles in `dtype`.
     d_query, d_key, d_value, d_bias = (
         None if x is None or isinstance(x, SymbolicZero) else x.astype(dtype)
@@ -149,32 +151,32 @@ def _attend_jvp(formula: _Formula, operands: Any, tangents: Any) -> tuple[Any, A
     )
 
     def row(operands: Any) -> tuple[Array, Array]:
-        q, masks, bias, y, peak, total, dq, d_bias = operands
+        q, masks, bias, y, row_max, sum_exp, dq, d_bias = operands
 
         def add_tile(
             sums: Any, visible: Any, bias: Any, k: Array, v: Array, dk: Any, dv: Any, d_bias: Any
         ) -> Any:
             dy, mean = sums
-            capped = formula.capped(q, k)
-            p = jnp.exp(hide(capped, bias, visible) - peak) * (1 / total)
-            slope = formula.scale * (1 - (capped / formula.softcap) ** 2 if formula.softcap else 1)
+            capped = scorer.capped(q, k)
+            p = jnp.exp(mask_scores(capped, bias, visible) - row_max) * (1 / sum_exp)
+            slope = scorer.scale * (1 - (capped / scorer.softcap) ** 2 if scorer.softcap else 1)
             pairs = [(a, b) for a, b in ((dq, k), (q, dk)) if a is not None and b is not None]
             terms = [slope * _narrow_product(a, b, q.dtype).astype(dtype) for a, b in pairs]
             terms += [] if d_bias is None else [d_bias]
             if terms:
                 weighted = p * sum(terms[1:], terms[0])
-                dy += mix(weighted, v).astype(dtype)
+                dy += weighted_values(weighted, v).astype(dtype)
                 mean += weighted.sum(-1, keepdims=True)
             if dv is not None:
-                dy += mix(p, dv.astype(v.dtype)).astype(dtype)
+                dy += weighted_values(p, dv.astype(v.dtype)).astype(dtype)
             return dy, mean
 
         start = _zeros(q, y.shape[-1], dtype), _zeros(q, 1, dtype)
-        dy, mean = _sweep(add_tile, start, masks, bias, key, value, d_key, d_value, d_bias)
-        return (dy - mean * y.astype(dtype)).astype(y.dtype), mean * total
+        dy, mean = _fold_tiles(add_tile, start, masks, bias, key, value, d_key, d_value, d_bias)
+        return (dy - mean * y.astype(dtype)).astype(y.dtype), mean * sum_exp
 
-    dy, d_total = lax.map(_recomputed(row), (query, masks, bias, *results, d_query, d_bias))
-    return results, (dy, SymbolicZero(jax.typeof(peak).to_tangent_aval()), d_total)
+    dy, d_sum_exp = lax.map(_recomputed(row), (query, masks, bias, *results, d_query, d_bias))
+    return results, (dy, SymbolicZero(jax.typeof(row_max).to_tangent_aval()), d_sum_exp)
 
 
 def _narrow_product(query: Array, key: Array, dtype: Any) -> Array:

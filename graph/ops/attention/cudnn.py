@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .scores import Scoring, mix
+from .scores import Scoring, weighted_values
 
 
 def cudnn_attention(query: Array, key: Array, value: Array, scoring: Scoring) -> Array:
@@ -108,7 +108,7 @@ def _try(device: Any, dtype: Any, size: int, is_windowed: bool) -> None:
     def both(*operands: Array) -> list[list[Array]]:
         forms = (
             lambda q, k, v: cudnn_attention(q, k, v, scoring),
-            lambda q, k, v: mix(scoring.stages(q, k)[-1], v),
+            lambda q, k, v: weighted_values(scoring.stages(q, k)[-1], v),
         )
         results = (jax.vjp(form, *operands) for form in forms)
         return [[y, *pull_back(operands[0])] for y, pull_back in results]

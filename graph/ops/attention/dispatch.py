@@ -11,7 +11,7 @@ from pallas_ops import Implementation, get_default_implementation
 from . import cudnn as flash
 from .blockwise import blockwise_attention
 from .heads import check_heads
-from .scores import Scoring, mix
+from .scores import Scoring, weighted_values
 
 # Up to this many scores for each head, they are no larger than a layer's other activations.
 FEW_SCORES = 256 * 256
@@ -51,7 +51,7 @@ def attention(
         return flash.cudnn_attention(query, key, value, scoring)
     if implementation != "reference" and (blocks := _block_sizes(query, key, device)):
         return blockwise_attention(query, key, value, scoring, *blocks)
-    return mix(scoring.stages(query, key)[-1], value).astype(query.dtype)
+    return weighted_values(scoring.stages(query, key)[-1], value).astype(query.dtype)
 
 
 def _default_device() -> Any:

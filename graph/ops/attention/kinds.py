@@ -9,7 +9,7 @@ from ...op import Array, Context, DType, OnnxOp, Value, canonical, to_device
 from ..common import CountsOutputs, first, widened
 from .dispatch import attention
 from .heads import check_heads, join_heads, split_heads
-from .scores import Scoring, mix, products, softmax
+from .scores import Scoring, products, softmax, weighted_values
 
 
 class MultiHeadAttention(CountsOutputs):
@@ -104,7 +104,7 @@ class MultiHeadAttention(CountsOutputs):
             raise ValueError("cudnn=True takes no fourth output: cuDNN keeps no scores")
         else:
             stages = scoring.stages(query, key)
-            y = mix(stages[-1], value).astype(query.dtype)
+            y = weighted_values(stages[-1], value).astype(query.dtype)
             scores = stages[self.qk_matmul_output_mode].astype(query.dtype)
         return first((join_heads(y) if joined else y, key, value, scores), count)
 
@@ -142,4 +142,4 @@ class FlexAttention(OnnxOp):
         scores = products(query, key, self.scale)
         scores = scores.astype(canonical(self.softmax_precision or scores.dtype))
         probabilities = modified(self.prob_mod, softmax(modified(self.score_mod, scores)))
-        return mix(probabilities, value.astype(scores.dtype)).astype(query.dtype)
+        return weighted_values(probabilities, value.astype(scores.dtype)).astype(query.dtype)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...op import Array, Value
-from ..common import CountsOutputs, first, widened
+from ..common import CountsOutputs, first, require_positive, require_shape, widened
 from .heads import check_heads, grouped_product, join_heads, split_heads
 
 
@@ -34,8 +34,7 @@ class LinearAttention(CountsOutputs):
             raise ValueError(f"the head counts {heads} must be multiples of kv_num_heads.")
         if self.v_num_heads and self.q_num_heads != self.kv_num_heads:
             raise ValueError("v_num_heads needs q_num_heads to equal kv_num_heads.")
-        if self.chunk_size < 1:
-            raise ValueError(f"chunk_size must be positive, got {self.chunk_size}.")
+        require_positive(chunk_size=self.chunk_size)
 
     def apply(
         self,
@@ -60,9 +59,8 @@ class LinearAttention(CountsOutputs):
         beta = None if beta is None else beta.mT[..., None]
 
         shape = (*k.shape[:2], k.shape[3], v.shape[3])
+        require_shape("past_state", past_state, shape)
         past_state = jnp.zeros(shape, query.dtype) if past_state is None else past_state
-        if past_state.shape != shape:
-            raise ValueError(f"past_state has shape {past_state.shape}, not {shape}")
 
         def step(state: Array, token: tuple[Array, ...]) -> tuple[Array, Any]:
             q, k, v, decay, beta = token

@@ -69,13 +69,13 @@ class Scoring:
         queries, keys = shape[2:]
         own = jnp.arange(queries).reshape(1, 1, queries, 1) + _for_each_sample(self.offset)
         reach = 0 if self.is_causal else self.right_window
-        highest = None if reach is None else own + _at_most_int32(reach)
+        highest = None if reach is None else own + _clamped(reach)
         if self.key_lengths is not None:
             last = _for_each_sample(self.key_lengths) - 1
             highest = last if highest is None else jnp.minimum(highest, last)
         masks = Masks(
             jnp.arange(keys).reshape(1, 1, 1, keys),
-            None if self.left_window is None else own - _at_most_int32(self.left_window),
+            None if self.left_window is None else own - _clamped(self.left_window),
             highest,
             *self._segments(shape),
             _with_four_axes(self.mask, shape),
@@ -87,7 +87,7 @@ class Scoring:
         masks, bias = self.operands(query, key)
         scaled = products(query, key, self.scale)
         capped = cap(scaled, self.softcap)
-        masked = hide(capped, bias, masks.visible())
+        masked = mask_scores(capped, bias, masks.visible())
         dtype = masked.dtype if self.softmax_dtype is None else canonical(self.softmax_dtype)
         return [scaled, capped, masked, softmax(masked.astype(dtype))]
 
@@ -109,8 +109,8 @@ class Scoring:
         return ids[:, None, :, None], kv_ids[:, None, None, :]
 
 
-def _at_most_int32(window: int) -> int:
-    return min(window, 2**30)  # Files spell "no limit" as the largest integer.
+def _clamped(window: int) -> int:
+    return min(window, 2**30)  # Files spell "no limit" as the largest int64, which overflows.
 
 
 def _for_each_sample(x: Any) -> Any:
@@ -149,7 +149,7 @@ def cap(scores: Array, softcap: float) -> Array:
     return softcap * jnp.tanh(scores / softcap) if softcap else scores
 
 
-def hide(scores: Array, bias: Array | None, visible: Array | None) -> Array:
+def mask_scores(scores: Array, bias: Array | None, visible: Array | None) -> Array:
     """`scores + bias` where `visible`, and minus infinity elsewhere."""
     scores = scores if bias is None else scores + bias.astype(scores.dtype)
     return scores if visible is None else jnp.where(visible, scores, -jnp.inf)
@@ -158,9 +158,9 @@ def hide(scores: Array, bias: Array | None, visible: Array | None) -> Array:
 @jax.custom_jvp
 def softmax(scores: Array) -> Array:
     """A softmax that gives zeros, not NaN, for a row in which every key is masked."""
-    peak = scores.max(-1, keepdims=True, initial=-jnp.inf)
-    masked = jnp.isneginf(peak)
-    weights = jnp.exp(scores - jnp.where(masked, 0, peak))
+    row_max = scores.max(-1, keepdims=True, initial=-jnp.inf)
+    masked = jnp.isneginf(row_max)
+    weights = jnp.exp(scores - jnp.where(masked, 0, row_max))
     return weights / jnp.where(masked, 1, weights.sum(-1, keepdims=True))
 
 
@@ -171,7 +171,7 @@ def _softmax_jvp(scores: tuple[Array], tangents: tuple[Array]) -> tuple[Array, A
     return p, p * (tangent - (p * tangent).sum(-1, keepdims=True))
 
 
-def mix(weights: Array, value: Array, dtype: Any = None) -> Array:
+def weighted_values(weights: Array, value: Array, dtype: Any = None) -> Array:
     """Weighted sums of the values: a product in their type, with its result in `dtype`."""
     return grouped_product(
         weights.astype(value.dtype), value, "bgls,bgsd->bgld", dtype or value.dtype

@@ -20,8 +20,8 @@ from ..structure import Reshape
 from . import dispatch
 from .scores import Scoring
 
-# Beside a key that has no such number added to its score, one that has gets no weight.
-_HIDING = -1e4
+# A finite mask of this or less leaves a key no weight, unless the whole row is masked.
+_MASK_THRESHOLD = -1e4
 
 
 class SpelledOutAttention(Idiom):
@@ -54,7 +54,8 @@ class _Scores:
     def __init__(self, query: Array, keys: Array) -> None:
         batch = _broadcast(query.shape[:-2], keys.shape[:-2])
         self.query, self.key = _with_batch(query, batch), _with_batch(keys.mT, batch)
-        #: As the members would have it. It leaves `query`'s only by a reshape after a mask.
+        #: The scores' shape in the graph. Its batch differs from `query`'s if a mask came before
+        #: a reshape.
         self.shape = (*batch, query.shape[-2], keys.shape[-1])
         self.scaling = Scaling()
         self.biases: list[Array] = []
@@ -68,7 +69,7 @@ class _Scores:
         if kind is Reshape:
             self._reshape(step, context)
         elif kind is Where:
-            self._hide(step.operands, step.position, replaces=True)
+            self._mask(step.operands, step.position, replaces=True)
         elif kind is Add:
             self._add(step)
         else:  # A learned temperature, or a scale after a bias.
@@ -99,16 +100,16 @@ class _Scores:
         if type(op) is Where:
             choices = [number(x) for x in operands[1:]]
             for kept, (zero, fill) in enumerate((choices, choices[::-1]), 1):
-                if zero == 0 and fill is not None and fill <= _HIDING:
+                if zero == 0 and fill is not None and fill <= _MASK_THRESHOLD:
                     self._operand(step.other)
-                    self._hide(operands, kept, replaces=False)
+                    self._mask(operands, kept, replaces=False)
                     return
         self.biases.append(widened(self._operand(step.other)))
 
-    def _hide(self, operands: list[Value], kept: int, replaces: bool) -> None:
+    def _mask(self, operands: list[Value], kept: int, replaces: bool) -> None:
         """Takes in a `Where` whose operand at `kept` is for the keys that take part."""
         condition, fill = self._operand(operands[0]).astype(bool), number(operands[3 - kept])
-        require(fill is not None and fill <= _HIDING)
+        require(fill is not None and fill <= _MASK_THRESHOLD)
         self.masks.append((condition if kept == 1 else ~condition, fill or 0, replaces))
 
     def _mask_and_bias(self) -> tuple[Array, Array | None, Array | None]:
@@ -121,12 +122,12 @@ class _Scores:
                 biases.append(jnp.where(keep, 0.0, fill))
                 continue
             # Under a finite mask, a query that is left no key sees them all.
-            blind = ~keep.any(-1, keepdims=True)
-            masks.append(keep | blind)
+            sees_none = ~keep.any(-1, keepdims=True)
+            masks.append(keep | sees_none)
             if replaces:
-                query = jnp.where(blind, 0, query)
+                query = jnp.where(sees_none, 0, query)
             else:
-                biases.append(jnp.where(blind, fill, 0.0))
+                biases.append(jnp.where(sees_none, fill, 0.0))
         mask = functools.reduce(operator.and_, masks) if masks else None
         return query, mask, functools.reduce(operator.add, biases) if biases else None
 

@@ -1,6 +1,6 @@
 """The GELU family, and the activations that fused products name in an attribute."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax.numpy as jnp
 
@@ -10,6 +10,7 @@ from .base import MicrosoftOp, biased
 
 __all__ = ["BiasAdd", "BiasGelu", "BiasSplitGelu", "FastGelu", "MicrosoftGelu", "QuickGelu"]
 
+# Each takes ONNX's attributes, with their names, order and defaults.
 _BY_NAME: dict[str, Callable[..., Op]] = {
     "Clip": lambda low, high: standard.Hardtanh(low, high),
     "Elu": lambda alpha=1.0: standard.Elu(alpha),
@@ -35,8 +36,7 @@ def named_activation(name: str, /, *values: float, **named_values: float) -> Op:
     try:
         return _BY_NAME[name](*values, **named_values)
     except TypeError:
-        parameters: Sequence[object] = [*values, *named_values]
-        raise ValueError(f"the activation {name} can't take {parameters}.") from None
+        raise ValueError(f"the activation {name} can't take {values or named_values}.") from None
 
 
 class MicrosoftGelu(MicrosoftOp):

@@ -1,7 +1,6 @@
 """Attention as onnxruntime's transformer optimiser writes it, and its rotary embedding."""
 
 import itertools
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from ..attention.dispatch import attention
 from ..attention.heads import join_heads, split_heads
 from ..attention.scores import Scoring
 from ..common import first, require_positive, require_shape
-from .base import MicrosoftOp, biased, given
+from .base import MicrosoftOp, biased, required
 
 __all__ = ["MicrosoftAttention", "MicrosoftMultiHeadAttention", "MicrosoftRotaryEmbedding"]
 
@@ -75,15 +74,15 @@ def _kept_keys(mask: Array, batch: Any, keys: Any) -> Array:
     return kept if len(bounds) == 1 else kept & (positions >= bounds[1])
 
 
-class ProjectedAttention(MaskedAttention, most_outputs=2):
+class ProjectedAttention(MaskedAttention, max_outputs=2):
     """Self-attention whose queries, keys and values come from one product."""
 
     qkv_hidden_sizes: tuple[int, int, int] | None = None
 
-    neutral_attributes: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "do_rotary": (0,),
-        "rotary_embedding_dim": (0,),
-        "past_present_share_buffer": (0,),
+    unsupported_attributes: ClassVar = {
+        "do_rotary": 0,
+        "rotary_embedding_dim": 0,
+        "past_present_share_buffer": 0,
     }
 
     def attend_to_self(
@@ -110,7 +109,7 @@ class MicrosoftAttention(ProjectedAttention, product_inputs=(0, 1)):
     """
 
     onnx_name = "Attention"
-    refused_inputs: ClassVar[Mapping[int, str]] = {6: "past_sequence_length"}
+    unsupported_inputs: ClassVar = {6: "past_sequence_length"}
 
     def apply(
         self,
@@ -127,7 +126,7 @@ class MicrosoftAttention(ProjectedAttention, product_inputs=(0, 1)):
         return self.attend_to_self(context, projected, past, mask_index, attention_bias)
 
 
-class MicrosoftMultiHeadAttention(MaskedAttention, most_outputs=3, product_inputs=(0, 1, 2)):
+class MicrosoftMultiHeadAttention(MaskedAttention, max_outputs=3, product_inputs=(0, 1, 2)):
     """Attention on `[batch, length, heads · size]`, after `bias` is added to all three inputs.
 
     `query` may hold all three as `[batch, length, heads, 3, size]`, and `key` two. Keys and values
@@ -135,10 +134,7 @@ class MicrosoftMultiHeadAttention(MaskedAttention, most_outputs=3, product_input
     """
 
     onnx_name = "MultiHeadAttention"
-    refused_inputs: ClassVar[Mapping[int, str]] = {
-        8: "past_sequence_length",
-        9: "cache_indirection",
-    }
+    unsupported_inputs: ClassVar = {8: "past_sequence_length", 9: "cache_indirection"}
 
     def apply(
         self,
@@ -158,13 +154,13 @@ class MicrosoftMultiHeadAttention(MaskedAttention, most_outputs=3, product_input
         elif key is not None and key.ndim == 5:
             parts = [query, *_unpacked(key, 2)]
         else:
-            parts = given(query=query, key=key, value=value)
+            parts = required(query=query, key=key, value=value)
         if bias is not None:
             biases = jnp.split(bias, [parts[0].shape[-1], 2 * parts[0].shape[-1]])
             parts = [biased(x, b) if x.ndim == 3 else x for x, b in zip(parts, biases, strict=True)]
         query, key, value = (x if x.ndim == 4 else self.heads(x) for x in parts)
         has_past = past_key is not None or past_value is not None
-        past = given(past_key=past_key, past_value=past_value) if has_past else None
+        past = required(past_key=past_key, past_value=past_value) if has_past else None
         results = self.attend(context, query, key, value, past, key_padding_mask, attention_bias)
         return first(results, self.num_outputs)
 
@@ -186,10 +182,7 @@ class MicrosoftRotaryEmbedding(MicrosoftOp):
     rotary_embedding_dim: int = 0
 
     onnx_name = "RotaryEmbedding"
-    neutral_attributes: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "scale": (1.0,),
-        "is_packed_batching": (0,),
-    }
+    unsupported_attributes: ClassVar = {"scale": 1.0, "is_packed_batching": 0}
 
     def apply(self, x: Array, position_ids: Array, cos_cache: Fixed, sin_cache: Fixed) -> Array:
         if position_ids.ndim < 2:

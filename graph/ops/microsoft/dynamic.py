@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import jax
-
 from ...op import Array, Context, Fixed, Value
 from ..common import widened
-from ..quantisation import DynamicQuantizeLinear, MatMulInteger
+from ..quantisation import DynamicQuantizeLinear, MatMulInteger, less_zero_point
 from ..recurrent import Activation, Lstm, States
+from ..straight_through import with_gradient_of
 from .attention import ProjectedAttention
-from .base import MicrosoftOp, biased, given
+from .base import MicrosoftOp, biased, required
 from .norms import EmbedLayerNormalization
 
 __all__ = [
@@ -21,18 +20,13 @@ __all__ = [
 ]
 
 
-def dequantised(codes: Array, scale: Any, zero_point: Any) -> Array:
-    """The scale and the zero point broadcast to `codes`."""
-    return (widened(codes) - (0 if zero_point is None else widened(zero_point))) * scale
+def _dequantised(codes: Array, scale: Array, zero_point: Array | None) -> Array:
+    return less_zero_point(codes, zero_point) * scale
 
 
-@jax.custom_jvp
 def _rounded(x: Array) -> Array:
     """`x` at the nearest of 256 levels over its range. The gradient passes straight through."""
-    return dequantised(*DynamicQuantizeLinear().apply(x)).astype(x.dtype)
-
-
-_rounded.defjvp(lambda xs, tangents: (_rounded(xs[0]), tangents[0]))
+    return with_gradient_of(_dequantised(*DynamicQuantizeLinear().apply(x)).astype(x.dtype), x)
 
 
 class MatMulIntegerToFloat(MicrosoftOp):
@@ -54,22 +48,6 @@ class MatMulIntegerToFloat(MicrosoftOp):
         return biased(sums * (widened(a_scale) * widened(b_scale)), bias).astype(a_scale.dtype)
 
 
-@jax.custom_jvp
-def _dynamic_product(x: Array, codes: Array, scale: Array, zero_point: Array | None) -> Array:
-    a, a_scale, a_zero_point = DynamicQuantizeLinear().apply(x)
-    return MatMulIntegerToFloat().apply(a, codes, a_scale, scale, a_zero_point, zero_point)
-
-
-@_dynamic_product.defjvp
-def _dynamic_product_jvp(inputs: Any, tangents: Any) -> tuple[Array, Array]:
-    x, codes, scale, zero_point = inputs
-
-    def in_floats(x: Array, scale: Array) -> Array:
-        return (_rounded(x) @ dequantised(codes, scale, zero_point)).astype(x.dtype)
-
-    return _dynamic_product(*inputs), jax.jvp(in_floats, (x, scale), tangents[::2])[1]
-
-
 class DynamicQuantizeMatMul(MicrosoftOp):
     """`MatMulIntegerToFloat` of `DynamicQuantizeLinear(x)`, with a straight-through gradient."""
 
@@ -81,7 +59,10 @@ class DynamicQuantizeMatMul(MicrosoftOp):
         b_zero_point: Fixed | None = None,
         bias: Array | None = None,
     ) -> Array:
-        return biased(_dynamic_product(x, b, b_scale, b_zero_point), bias)
+        a, a_scale, a_zero_point = DynamicQuantizeLinear().apply(x)
+        exact = MatMulIntegerToFloat().apply(a, b, a_scale, b_scale, a_zero_point, b_zero_point)
+        smooth = _rounded(x) @ _dequantised(b, b_scale, b_zero_point)
+        return biased(with_gradient_of(exact, smooth), bias)
 
 
 class QAttention(ProjectedAttention):
@@ -107,7 +88,7 @@ class QAttention(ProjectedAttention):
         return self.attend_to_self(context, projected, past, mask_index, None)
 
 
-class QEmbedLayerNormalization(MicrosoftOp, most_outputs=2):
+class QEmbedLayerNormalization(MicrosoftOp, max_outputs=2):
     """`EmbedLayerNormalization`, whose three tables, `gamma` and `beta` are quantised.
 
     After `mask` come those five tensors' scales, and then their zero points.
@@ -123,14 +104,14 @@ class QEmbedLayerNormalization(MicrosoftOp, most_outputs=2):
             raise ValueError(f"takes 18 inputs, got {1 + len(others)}")
         segment_ids, codes, mask = others[0], others[1:6], others[6]
         tables: list[Any] = [
-            None if x is None else dequantised(x, given(scale=scale)[0], zero_point)
+            None if x is None else _dequantised(x, required(scale=scale)[0], zero_point)
             for x, scale, zero_point in zip(codes, others[7:12], others[12:], strict=True)
         ]
         embed = EmbedLayerNormalization(self.epsilon, num_outputs=self.num_outputs)
         return embed.apply(input_ids, segment_ids, *[*tables, mask])
 
 
-class DynamicQuantizeLSTM(MicrosoftOp, Lstm, most_outputs=3):
+class DynamicQuantizeLSTM(MicrosoftOp, Lstm, max_outputs=3):
     """`Lstm` with transposed, quantised weights, which quantises its input and each hidden state.
 
     The gradient passes straight through that rounding.
@@ -152,10 +133,10 @@ class DynamicQuantizeLSTM(MicrosoftOp, Lstm, most_outputs=3):
         r_zero_point: Fixed | None = None,
     ) -> tuple[Array, ...]:
         def weight(codes: Array, *parameters: Array) -> Array:
-            return dequantised(codes.mT, *(x.reshape(len(x), -1, 1) for x in parameters))
+            return _dequantised(codes.mT, *(x.reshape(len(x), -1, 1) for x in parameters))
 
-        w = weight(w, *given(w_scale=w_scale, w_zero_point=w_zero_point))
-        r = weight(r, *given(r_scale=r_scale, r_zero_point=r_zero_point))
+        w = weight(w, *required(w_scale=w_scale, w_zero_point=w_zero_point))
+        r = weight(r, *required(r_scale=r_scale, r_zero_point=r_zero_point))
         return super().apply(_rounded(x), w, r, b, sequence_lens, initial_h, initial_c, p)
 
     def step(self, functions: list[Activation], states: States, x: Array, *weights: Any) -> States:

@@ -1,7 +1,6 @@
 """A mixture of experts."""
 
 import math
-from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -10,7 +9,7 @@ from jax import lax
 
 from ...op import Array
 from ..common import require_positive, require_shape, widened
-from .base import MicrosoftOp, given
+from .base import MicrosoftOp, required
 
 __all__ = ["MoE"]
 
@@ -42,10 +41,7 @@ class MoE(MicrosoftOp, product_inputs=(0, 2, 4, 6)):
     activation_alpha: float = 1.0
     activation_beta: float = 0.0
 
-    neutral_attributes: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "use_sparse_mixer": (0,),
-        "swiglu_limit_after_activation": (0,),
-    }
+    unsupported_attributes: ClassVar = {"use_sparse_mixer": 0, "swiglu_limit_after_activation": 0}
 
     def validate(self) -> None:
         require_positive(k=self.k)
@@ -61,7 +57,7 @@ class MoE(MicrosoftOp, product_inputs=(0, 2, 4, 6)):
         fc3_weights: Array | None = None,
         fc3_bias: Array | None = None,
     ) -> Array:
-        (down,) = given(fc2_weights=fc2_weights)
+        (down,) = required(fc2_weights=fc2_weights)
         tokens = lax.collapse(x, 0, x.ndim - 1)
         require_shape("router_logits", router_logits, (tokens.shape[0], len(fc1_weights)))
 

@@ -1,8 +1,6 @@
 """The attention of the decoders that onnxruntime-genai builds."""
 
-import dataclasses
 import functools
-from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -18,12 +16,12 @@ from ..attention.heads import join_heads, split_heads
 from ..attention.scores import Scoring
 from ..common import first, require_positive, require_shape, scalar
 from ..normalisation import RMSNormalization
-from .base import MicrosoftOp, given
+from .base import MicrosoftOp, required
 
 __all__ = ["GroupQueryAttention"]
 
 
-class GroupQueryAttention(MicrosoftOp, most_outputs=3, product_inputs=(0, 1, 2)):
+class GroupQueryAttention(MicrosoftOp, max_outputs=3, product_inputs=(0, 1, 2)):
     """Causal attention with a cache, on `[batch, length, heads · size]`.
 
     Without `key` and `value`, `query` holds all three. Sample `i` has `seqlens_k[i] + 1` tokens
@@ -50,18 +48,14 @@ class GroupQueryAttention(MicrosoftOp, most_outputs=3, product_inputs=(0, 1, 2))
     k_norm_epsilon: float | None = None
     num_outputs: int = 1
 
-    neutral_attributes: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "qk_output": (0,),
-        "sliding_window_cache": (0,),
-        "kv_cache_bit_width": (0,),
-        "k_quant_type": ("NONE",),
-        "v_quant_type": ("NONE",),
+    unsupported_attributes: ClassVar = {
+        "qk_output": 0,
+        "sliding_window_cache": 0,
+        "kv_cache_bit_width": 0,
+        "k_quant_type": "NONE",
+        "v_quant_type": "NONE",
     }
-    refused_inputs: ClassVar[Mapping[int, str]] = {
-        12: "k_scale",
-        13: "v_scale",
-        16: "query_seqlens",
-    }
+    unsupported_inputs: ClassVar = {12: "k_scale", 13: "v_scale", 16: "query_seqlens"}
 
     def validate(self) -> None:
         require_positive(num_heads=self.num_heads, kv_num_heads=self.kv_num_heads)
@@ -87,33 +81,32 @@ class GroupQueryAttention(MicrosoftOp, most_outputs=3, product_inputs=(0, 1, 2))
         *,
         context: Context,
     ) -> Value:
-        last, total = given(seqlens_k=seqlens_k, total_sequence_length=total_sequence_length)
+        last, total = required(seqlens_k=seqlens_k, total_sequence_length=total_sequence_length)
         query, key, value = self._heads(query, key, value)
         batch, _, length, _ = query.shape
         require_shape("key", key, (batch, self.kv_num_heads, length, query.shape[3]))
         total, lengths = scalar(total, "total_sequence_length"), last.reshape(batch) + 1
-        is_first = total == length
-        starts = jnp.zeros_like(lengths) if is_first else jnp.maximum(lengths - length, 0)
+        is_prompt = total == length
+        starts = jnp.zeros_like(lengths) if is_prompt else jnp.maximum(lengths - length, 0)
 
         query = self._normalised(query, q_norm_weight, self.q_norm_epsilon)
         key = self._normalised(key, k_norm_weight, self.k_norm_epsilon)
         if self.do_rotary:
-            cos, sin = given(cos_cache=cos_cache, sin_cache=sin_cache)
-            positions = (
-                starts[:, None] + jnp.arange(length) if position_ids is None else position_ids
-            )
+            cos, sin = required(cos_cache=cos_cache, sin_cache=sin_cache)
+            if position_ids is None:
+                position_ids = starts[:, None] + jnp.arange(length)
             rotary = RotaryEmbedding(self.rotary_interleaved, None, 2 * cos.shape[-1])
-            query, key = (rotary.apply(x, cos, sin, positions) for x in (query, key))
+            query, key = (rotary.apply(x, cos, sin, position_ids) for x in (query, key))
 
         cache = _written(past_key, key, starts, total), _written(past_value, value, starts, total)
-        if not is_first:
+        if not is_prompt:
             key, value = (x[:, :, :total] for x in cache)
         scoring = Scoring(
             scale=self.scale or None,
             softcap=self.softcap,
             is_causal=self.causal,
             left_window=None if self.local_window_size < 0 else self.local_window_size - 1,
-            offset=0 if is_first else starts,
+            offset=0 if is_prompt else starts,
             key_lengths=None if self.causal else lengths,
             bias=attention_bias,
         )
@@ -130,11 +123,11 @@ class GroupQueryAttention(MicrosoftOp, most_outputs=3, product_inputs=(0, 1, 2))
         if key is None and value is None:
             packed = split_heads(query, heads + 2 * shared, "num_heads + 2 * kv_num_heads")
             return jnp.split(packed, [heads, heads + shared], axis=1)
-        others = (split_heads(x, shared, "kv_num_heads") for x in given(key=key, value=value))
+        others = (split_heads(x, shared, "kv_num_heads") for x in required(key=key, value=value))
         return [split_heads(query, heads, "num_heads"), *others]
 
     def _normalised(self, x: Array, weight: Array | None, epsilon: float | None) -> Array:
-        norm = RMSNormalization(-1, epsilon or self.qk_norm_epsilon)
+        norm = RMSNormalization(-1, self.qk_norm_epsilon if epsilon is None else epsilon)
         return x if weight is None else norm.apply(x, weight).astype(x.dtype)
 
 
@@ -158,8 +151,9 @@ def _with_sink(
         return jnp.pad(jnp.broadcast_to(x, (*x.shape[:3], keys)), one_more, constant_values=fill)
 
     scores = jnp.where(jnp.arange(keys + 1) == keys, sink[:, None, None], 0)
-    scoring = dataclasses.replace(
-        Scoring(scoring.scale, scoring.softcap),
+    scoring = Scoring(
+        scoring.scale,
+        scoring.softcap,
         mask=None if visible is None else extended(visible, True),
         bias=scores if bias is None else scores + extended(bias, 0),
     )

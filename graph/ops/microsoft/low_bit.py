@@ -1,7 +1,7 @@
 """Products with, and rows of, weights that are packed in a few bits each."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -16,7 +16,7 @@ from .base import MicrosoftOp, biased
 
 __all__ = ["GatherBlockQuantized", "MatMulBnb4", "MatMulNBits"]
 
-# In elements: a matrix that is unpacked whole, and the most of a larger one that is at a time.
+# In elements. A small matrix is unpacked whole, and a larger one in slices.
 _SMALL_MATRIX, _LARGEST_SLICE = 2**14, 2**24
 
 # What the 16 codes of bitsandbytes' two types stand for. NF4 is from the QLoRA paper.
@@ -32,6 +32,11 @@ def _unpacked(packed: Array, bits: int) -> Array:
         raise TypeError(f"packed codes must be uint8, got {packed.dtype}")
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
     return lax.collapse((packed[..., None] >> shifts) & (2**bits - 1), packed.ndim - 1)
+
+
+def _check_block_size(size: int) -> None:
+    if size < 16 or size.bit_count() != 1:
+        raise ValueError(f"block_size must be a power of 2 from 16 on, got {size}.")
 
 
 def _shaped(name: str, x: Array, *shape: int) -> Array:
@@ -77,8 +82,7 @@ class _PackedProduct(MicrosoftOp, product_inputs=(0,)):
 
     def validate(self) -> None:
         require_positive(K=self.k, N=self.n)
-        if self.block_size < 16 or self.block_size.bit_count() != 1:
-            raise ValueError(f"block_size must be a power of 2 from 16 on, got {self.block_size}.")
+        _check_block_size(self.block_size)
 
 
 class MatMulNBits(_PackedProduct):
@@ -86,13 +90,13 @@ class MatMulNBits(_PackedProduct):
 
     Each `block_size` codes of a row share a scale and a zero point, unless `g_idx` names each
     column's block. Zero points are packed as the codes are, or floats, and by default in the middle
-    of the range. `accuracy_level` is the least that is allowed, and `x` is never quantised.
+    of the range. `accuracy_level` only permits quantising `x`, which is never done.
     """
 
     bits: Literal[2, 4, 8] = 4
     accuracy_level: Literal[0, 1, 2, 3, 4] = 0
 
-    neutral_attributes: ClassVar[Mapping[str, tuple[Any, ...]]] = {"weight_prepacked": (0,)}
+    unsupported_attributes: ClassVar = {"weight_prepacked": 0}
 
     def linear_map(self) -> LinearMap:
         return LinearMap(weight=1, packed=(self.k, self.n))
@@ -171,8 +175,8 @@ class GatherBlockQuantized(MicrosoftOp):
     bits: Literal[2, 4, 8] = 4
 
     def validate(self) -> None:
-        if self.block_size and (self.block_size < 16 or self.block_size.bit_count() != 1):
-            raise ValueError(f"block_size must be a power of 2 from 16 on, got {self.block_size}.")
+        if self.block_size:  # 0 is one block for the whole axis.
+            _check_block_size(self.block_size)
 
     def apply(
         self, data: Array, indices: Array, scales: Fixed, zero_points: Fixed | None = None
@@ -202,8 +206,7 @@ class GatherBlockQuantized(MicrosoftOp):
 
         zero = 2 ** (self.bits - 1) * is_packed if zero_points is None else spread(zero_points)
         values = (taken(data, flat) - zero) * spread(scales)
-        exists = ((flat >= 0) & (flat < shape[gathered])).reshape(
-            -1, *[1] * (data.ndim - gathered - 1)
-        )
+        before, after = shape[:gathered], shape[gathered + 1 :]
+        exists = ((flat >= 0) & (flat < shape[gathered])).reshape(-1, *[1] * len(after))
         result = jnp.where(exists, values, 0).astype(scales.dtype)
-        return result.reshape(*shape[:gathered], *indices.shape, *shape[gathered + 1 :])
+        return result.reshape(*before, *indices.shape, *after)

@@ -5,12 +5,11 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from ...op import Array, DType, Value, canonical
 from ..common import first, require_positive, require_shape, widened
-from ..normalisation import GroupNormalization, LayerNormalization, RMSNormalization
-from .base import MicrosoftOp, biased, given, in_layout, rows_of
+from ..normalisation import GroupNormalization, LayerNormalization, RMSNormalization, inverse_rms
+from .base import MicrosoftOp, biased, in_layout, required
 
 __all__ = [
     "EmbedLayerNormalization",
@@ -22,7 +21,7 @@ __all__ = [
 ]
 
 
-class SimplifiedLayerNormalization(MicrosoftOp, onnx_domain="", most_outputs=2):
+class SimplifiedLayerNormalization(MicrosoftOp, onnx_domain="", max_outputs=2):
     """`RMSNormalization`, as onnxruntime writes it. The second output is `1 / rms`."""
 
     axis: int = -1
@@ -32,12 +31,11 @@ class SimplifiedLayerNormalization(MicrosoftOp, onnx_domain="", most_outputs=2):
 
     def apply(self, x: Array, scale: Array) -> Value:
         y = RMSNormalization(self.axis, self.epsilon).apply(x, scale)
-        mean = jnp.square(widened(x)).mean(range(self.axis % x.ndim, x.ndim), keepdims=True)
-        inverse = lax.rsqrt(mean + self.epsilon).astype(canonical(self.stash_type))
+        inverse = inverse_rms(x, self.axis, self.epsilon).astype(canonical(self.stash_type))
         return first((y, inverse), self.num_outputs)
 
 
-class _SkipNorm(MicrosoftOp, most_outputs=4):
+class _SkipNorm(MicrosoftOp, max_outputs=4):
     epsilon: float = 1e-12
     num_outputs: int = 1
 
@@ -58,9 +56,8 @@ class SkipLayerNormalization(_SkipNorm):
         bias: Array | None = None,
     ) -> Value:
         total = self.total(x, skip, bias)
-        y, *statistics = LayerNormalization(-1, self.epsilon, num_outputs=3).apply(
-            total, gamma, beta
-        )
+        norm = LayerNormalization(-1, self.epsilon, num_outputs=3)
+        y, *statistics = norm.apply(total, gamma, beta)
         return first((y.astype(x.dtype), *statistics, total.astype(x.dtype)), self.num_outputs)
 
 
@@ -75,7 +72,7 @@ class SkipSimplifiedLayerNormalization(_SkipNorm):
         return first(results, self.num_outputs)
 
 
-class EmbedLayerNormalization(MicrosoftOp, most_outputs=3):
+class EmbedLayerNormalization(MicrosoftOp, max_outputs=3):
     """BERT's embedding: the layer norm of the sum of a word's, a position's and a segment's rows.
 
     The other outputs are the number of ones in each row of `mask`, and the sum.
@@ -98,7 +95,7 @@ class EmbedLayerNormalization(MicrosoftOp, most_outputs=3):
         mask: Array | None = None,
         position_ids: Array | None = None,
     ) -> Value:
-        words, positions, gamma, beta = given(
+        words, positions, gamma, beta = required(
             word_embedding=word_embedding,
             position_embedding=position_embedding,
             gamma=gamma,
@@ -113,12 +110,17 @@ class EmbedLayerNormalization(MicrosoftOp, most_outputs=3):
             if isinstance(length, int) and length > len(positions):
                 raise ValueError(f"{length} tokens are more than the {len(positions)} positions")
             position_ids = jnp.arange(length)
-        total = widened(rows_of(words, input_ids)) + rows_of(positions, position_ids)
+        total = widened(_rows(words, input_ids)) + _rows(positions, position_ids)
         if segment_ids is not None or segment_embedding is not None:
-            total += rows_of(*given(segment_embedding=segment_embedding, segment_ids=segment_ids))
+            total += _rows(*required(segment_embedding=segment_embedding, segment_ids=segment_ids))
         y = LayerNormalization(-1, self.epsilon).apply(total, gamma, beta)
         lengths = jnp.zeros(batch, np.int32) if mask is None else (mask == 1).sum(1, np.int32)
         return first((y.astype(words.dtype), lengths, total.astype(words.dtype)), self.num_outputs)
+
+
+def _rows(table: Array, indices: Array) -> Array:
+    """An index outside the table gives NaN, never another row."""
+    return table.at[indices].get(mode="fill", wrap_negative_indices=False)
 
 
 class _GroupNorm(MicrosoftOp):
@@ -145,7 +147,7 @@ class MicrosoftGroupNorm(_GroupNorm):
         return self.normalised(x, gamma, beta)
 
 
-class SkipGroupNorm(_GroupNorm, most_outputs=2):
+class SkipGroupNorm(_GroupNorm, max_outputs=2):
     """`MicrosoftGroupNorm` of `x + skip + bias`, and that sum. `skip` may be `[N, C]`."""
 
     num_outputs: int = 1

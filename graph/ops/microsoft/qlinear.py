@@ -1,6 +1,7 @@
 """What onnxruntime's static quantiser writes: float operators between quantised values."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
@@ -11,8 +12,7 @@ from ..convolution import QLinearConv
 from ..pooling import AveragePool, GlobalAvgPool
 from ..quantisation import DequantizeLinear, MatMulInteger, QuantizeLinear
 from ..softmax import Softmax
-from .base import MicrosoftOp, given, in_layout
-from .dynamic import dequantised
+from .base import MicrosoftOp, in_layout, required
 
 __all__ = [
     "MicrosoftDequantizeLinear",
@@ -32,13 +32,11 @@ __all__ = [
 
 
 def _values(codes: Array, scale: Array, zero_point: Array | None) -> Array:
-    return dequantised(
-        codes, scale.reshape(()), None if zero_point is None else zero_point.reshape(())
-    )
+    return DequantizeLinear().apply(codes, widened(scale).reshape(()), zero_point)
 
 
 def _codes(y: Array, scale: Array | None, zero_point: Array | None, dtype: Any) -> Array:
-    (factor,) = given(y_scale=scale)
+    (factor,) = required(y_scale=scale)
     return QuantizeLinear(output_dtype=dtype).apply(y, factor.reshape(()), zero_point)
 
 
@@ -117,8 +115,7 @@ class QLinearAveragePool(_Unary, AveragePool):  # type: ignore[misc]
 
 
 class _Binary(MicrosoftOp, differentiable=False):
-    def on_floats(self, a: Array, b: Array) -> Array:
-        raise NotImplementedError
+    function: ClassVar[Callable[[Array, Array], Array]]
 
     def apply(
         self,
@@ -131,23 +128,17 @@ class _Binary(MicrosoftOp, differentiable=False):
         y_scale: Fixed | None = None,
         y_zero_point: Fixed | None = None,
     ) -> Array:
-        codes, scale = given(b=b, b_scale=b_scale)
-        y = self.on_floats(_values(a, a_scale, a_zero_point), _values(codes, scale, b_zero_point))
-        return _codes(y, y_scale, y_zero_point, a.dtype)
+        codes, scale = required(b=b, b_scale=b_scale)
+        operands = _values(a, a_scale, a_zero_point), _values(codes, scale, b_zero_point)
+        return _codes(type(self).function(*operands), y_scale, y_zero_point, a.dtype)
 
 
-class QLinearAdd(_Binary):
+class QLinearAdd(_Binary, function=jnp.add):
     """A quantised `Add`."""
 
-    def on_floats(self, a: Array, b: Array) -> Array:
-        return a + b
 
-
-class QLinearMul(_Binary):
+class QLinearMul(_Binary, function=jnp.multiply):
     """A quantised `Mul`."""
-
-    def on_floats(self, a: Array, b: Array) -> Array:
-        return a * b
 
 
 class QLinearWhere(MicrosoftOp, differentiable=False):

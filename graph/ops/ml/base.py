@@ -70,8 +70,9 @@ def matrix(name: str, values: np.ndarray, rows: int) -> np.ndarray:
     return values.reshape(rows, -1)
 
 
-def product(x: Array, weights: np.ndarray) -> Array:
-    """`x @ weights.T`. Features are often unscaled, so TF32 would change predictions."""
+def product(x: Value, weights: np.ndarray) -> Array:
+    """`x @ weights.T` for rows `x`. Features are often unscaled, so TF32 would change results."""
+    x = as_rows(x, weights.shape[1])
     return jnp.matmul(x, jnp.asarray(weights.T, x.dtype), precision="highest")
 
 

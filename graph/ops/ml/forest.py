@@ -1,7 +1,8 @@
-"""Decision trees as flat tables, down which all rows step together."""
+"""Decision trees as flat tables. All rows descend a batch of trees together, a level at a time."""
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,13 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..common import require_shape
+
 #: A node's mode is a position here, or `MEMBER`.
 COMPARISONS = (lax.le, lax.lt, lax.ge, lax.gt, lax.eq, lax.ne)
 MEMBER = len(COMPARISONS)
 AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 
-# Pairs of a row and a tree that step together. A CPU wants them and their trees in its cache.
+# Rows times trees in a batch. A CPU wants their nodes and tables in its cache.
 _CPU_WALKS, _ACCELERATOR_WALKS = 2**17, 2**24
+
+
+def require_lengths(tables: Mapping[str, Any], **lengths: int) -> None:
+    """Checks the tables whose names start with each keyword, such as `nodes_modes` for `nodes`."""
+    for name, table in tables.items():
+        if (prefix := name.partition("_")[0]) in lengths:
+            require_shape(name, table, (lengths[prefix],))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,7 +49,7 @@ class Forest:
 
     @functools.cached_property
     def depths(self) -> np.ndarray:
-        """The most tests on a path through each tree. Raises `ValueError` if there is no end."""
+        """The most tests on a path through each tree. A cycle is a `ValueError`."""
         heights, pending = np.where(self.is_leaf, 0, -1), np.flatnonzero(~self.is_leaf)
         while pending.size:
             below = heights[self.children[pending]]
@@ -66,28 +76,29 @@ class Forest:
 
     def _scores(self, x: Array) -> Array:
         is_extreme = self.aggregate in ("MIN", "MAX")
-        sign, nothing = -1 if self.aggregate == "MIN" else 1, -np.inf if is_extreme else 0
+        sign = -1 if self.aggregate == "MIN" else 1  # A minimum is the maximum of negated votes.
+        no_vote = -np.inf if is_extreme else 0
         leaves, targets, weights = self.votes
-        table = np.full((len(self.is_leaf), self.targets), nothing, x.dtype)
+        table = np.full((len(self.is_leaf), self.targets), no_vote, x.dtype)
         (np.maximum if is_extreme else np.add).at(table, (leaves, targets), sign * weights)
         table = lax.optimization_barrier(jnp.asarray(table))
 
         def add_trees(total: Array, trees: Any) -> tuple[Array, None]:
-            roots, depth, counts = trees
+            roots, depth, is_real = trees
             start = jnp.broadcast_to(roots[:, None], (len(roots), x.shape[0]))
             reached = lax.fori_loop(0, depth, lambda _, nodes: step(nodes), start)
-            votes = jnp.where(counts[:, None, None], _at(table, reached), nothing)
+            votes = jnp.where(is_real[:, None, None], _at(table, reached), no_vote)
             return (jnp.maximum(total, votes.max(0)) if is_extreme else total + votes.sum(0)), None
 
         step = self._stepper(x)
-        total = jnp.full_like(x, nothing, shape=(x.shape[0], self.targets))
+        total = jnp.full_like(x, no_vote, shape=(x.shape[0], self.targets))
         total, _ = lax.scan(add_trees, total, self._batches(x.shape[0]))
         if is_extreme:
-            return jnp.where(total == nothing, 0, sign * total)
+            return jnp.where(total == no_vote, 0, sign * total)
         return total / len(self.roots) if self.aggregate == "AVERAGE" else total
 
     def _batches(self, rows: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Trees of like depth in equal batches: their roots, that depth, and which are real."""
+        """Equal batches of trees of like depth: the roots, that depth, and which aren't padding."""
         walks = _CPU_WALKS if jax.default_backend() == "cpu" else _ACCELERATOR_WALKS
         most = max(walks // max(rows, 1), 1) if isinstance(rows, int) else len(self.roots)
         count = -(-len(self.roots) // most)

@@ -4,22 +4,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...op import Array, Value
-from .base import (
-    TRANSFORMS,
-    Classifier,
-    MlOp,
-    PostTransform,
-    as_rows,
-    matrix,
-    product,
-    with_first_class,
-)
+from .base import TRANSFORMS, Classifier, MlOp, PostTransform, matrix, product, with_first_class
 
 __all__ = ["LinearClassifier", "LinearRegressor"]
 
 
 def _affine(x: Value, weights: np.ndarray, intercepts: tuple[float, ...]) -> Array:
-    y = product(as_rows(x, weights.shape[1]), weights)
+    y = product(x, weights)
     return y + jnp.asarray(intercepts or 0, y.dtype)
 
 

@@ -54,13 +54,13 @@ class SVMRegressor(MlOp):
         if self.n_supports:
             vectors = matrix("support_vectors", self.support_vectors, self.n_supports)
             x = _kernels(x, vectors, self.kernel_type, self.kernel_params)
-        y = product(as_rows(x, self.coefficients.size), self.coefficients[None]) + self.rho[0]
+        y = product(x, self.coefficients[None]) + self.rho[0]
         y = jnp.where(y > 0, 1, -1) if self.one_class else TRANSFORMS[self.post_transform](y)
         return y.astype(np.float32)
 
 
 class SVMClassifier(Classifier):
-    """The label that wins most contests between pairs of classes.
+    """The label that wins most one-against-one contests between classes.
 
     The scores are those of the contests, or with `prob_a` and `prob_b` the classes' probabilities.
     Without support vectors it is linear, with a row of `coefficients` for each class.
@@ -95,8 +95,7 @@ class SVMClassifier(Classifier):
     def classify(self, x: Value) -> tuple[Array, Array]:
         classes, transform = len(self.labels), TRANSFORMS[self.post_transform]
         if not sum(self.vectors_per_class):
-            weights = self.coefficients.reshape(classes, -1)
-            scores = product(as_rows(x, weights.shape[1]), weights) + self.rho[0]
+            scores = product(x, self.coefficients.reshape(classes, -1)) + self.rho[0]
             return scores.argmax(1), transform(scores)
         first, second = np.triu_indices(classes, 1)
         owners = np.repeat(np.arange(classes), self.vectors_per_class)
@@ -129,20 +128,20 @@ def _coupled(wins: Array) -> Array:
     diagonal = jnp.square(wins).sum(1)
     q = diagonal[:, None] * jnp.eye(classes, dtype=wins.dtype) - wins * wins.mT
 
-    def slack(p: Array) -> Array:
+    def residual(p: Array) -> Array:
         slopes = (q * p[:, None]).sum(2)
         return (p * slopes).sum(1, keepdims=True) - slopes
 
     def improve(i: Any, p: Array) -> Array:
-        step = slack(p)[:, i] / diagonal[:, i]
+        step = residual(p)[:, i] / diagonal[:, i]
         return p.at[:, i].add(step) / (1 + step[:, None])
 
-    def sweep(_: Any, p: Array) -> Array:
-        is_open = abs(slack(p)).max(1, keepdims=True) >= 0.005 / classes
+    def iterate(_: Any, p: Array) -> Array:
+        unconverged = abs(residual(p)).max(1, keepdims=True) >= 0.005 / classes
         return lax.cond(
-            is_open.any(),
-            lambda: jnp.where(is_open, lax.fori_loop(0, classes, improve, p), p),
+            unconverged.any(),
+            lambda: jnp.where(unconverged, lax.fori_loop(0, classes, improve, p), p),
             lambda: p,
         )
 
-    return lax.fori_loop(0, 100, sweep, jnp.full_like(diagonal, 1 / classes))
+    return lax.fori_loop(0, 100, iterate, jnp.full_like(diagonal, 1 / classes))

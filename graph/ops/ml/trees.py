@@ -1,14 +1,14 @@
 """The tree ensembles that exporters write, which name a node by its tree and its number there."""
 
 import functools
-from collections.abc import Mapping
+import re
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from ...op import Array, OnnxNode, Op, Value
 from .base import TRANSFORMS, Classifier, MlOp, PostTransform, as_rows, find, with_first_class
-from .forest import MEMBER, Forest
+from .forest import MEMBER, Forest, require_lengths
 
 __all__ = ["TreeEnsembleClassifier", "TreeEnsembleRegressor"]
 
@@ -17,8 +17,9 @@ _LEAF = MEMBER + 1
 
 
 class _Trees(MlOp, differentiable=False):
-    """The fields are ONNX's, except that a mode is a number: 0 to 5 as in `TreeEnsemble`, and 7 for
-    a leaf. The `vote_` tables are its `target_` or `class_` ones.
+    """The fields are ONNX's, with `vote_` for its `target_` and `class_` tables.
+
+    A mode is a number: 0 to 5 as in `TreeEnsemble`, and 7 for a leaf.
     """
 
     nodes_treeids: np.ndarray
@@ -36,17 +37,15 @@ class _Trees(MlOp, differentiable=False):
     base_values: tuple[float, ...] = ()
     post_transform: PostTransform = "NONE"
 
-    onnx_renames: ClassVar[Mapping[str, str | None]] = {"nodes_hitrates": None}
+    onnx_renames: ClassVar = {"nodes_hitrates": None}
 
     @classmethod
     def from_onnx(cls, node: OnnxNode) -> Op:
-        renamed = {}
-        for name, value in node.attributes.items():
-            name, (prefix, _, rest) = name.removesuffix("_as_tensor"), name.partition("_")
-            if prefix in ("target", "class"):
-                name = f"vote_{rest.removesuffix('_as_tensor')}"
-            if np.size(value[:1] if isinstance(value, tuple) else value):
-                renamed[name] = value
+        renamed = {
+            re.sub("^(target|class)_", "vote_", name.removesuffix("_as_tensor")): value
+            for name, value in node.attributes.items()
+            if np.isscalar(value) or len(value)  # Exporters write empty lists for unused tables.
+        }
         numbers = {mode: number for number, mode in enumerate(_MODES)} | {"LEAF": _LEAF}
         if unknown := set(renamed.get("nodes_modes", ())) - numbers.keys():
             raise ValueError(f"the mode {min(unknown)!r} is not supported")
@@ -55,11 +54,7 @@ class _Trees(MlOp, differentiable=False):
         return super().from_onnx(node)
 
     def forest(self, targets: int, vote_ids: np.ndarray, aggregate: str = "SUM") -> Forest:
-        sizes = {"nodes": len(self.nodes_modes), "vote": len(self.vote_weights)}
-        for name, table in self.settings().items():
-            size = sizes.get(name.partition("_")[0])
-            if size is not None and table is not None and table.shape != (size,):
-                raise ValueError(f"{name} has shape {table.shape}, but needs ({size},).")
+        require_lengths(self.settings(), nodes=len(self.nodes_modes), vote=len(self.vote_weights))
         if ((vote_ids < 0) | (vote_ids >= targets)).any() or (self.nodes_featureids < 0).any():
             raise ValueError("a class, a target or a feature is out of range.")
         is_leaf = self.nodes_modes == _LEAF

@@ -28,9 +28,8 @@ def test_both_losses_pass_on_their_fields_and_inputs():
 
 def test_mixed_precision_narrows_the_products_of_both_heads():
     heads = [x.astype("float32") for x in (*STUDENT[:2], *TEACHER[:2])]
-    model = mixed_precision(graph_of(ops.LinearDistillationLoss(), *heads), "bfloat16").compile(
-        "reference"
-    )
+    g = graph_of(ops.LinearDistillationLoss(), *heads)
+    model = mixed_precision(g, "bfloat16").compile("reference")
     lines = jax.jit(model.apply).lower({}, {}, *heads).as_text().splitlines()
     operands = [x.split(" : ")[-1].split("->")[0] for x in lines if "dot_general" in x]
     assert [x.count("bf16") for x in operands] == [2, 2]

@@ -243,7 +243,7 @@ MISTAKES = [
     (lambda x: ops.GatherElements()(x, INDICES), "data's rank"),
     (lambda x: ops.GatherND()(x, [0, 0, 0, 0]), "last axis of indices"),
     (lambda x: ops.ScatterND()(x, np.array([[0, -4]]), x[0, :1]), "index -4 is out of range"),
-    (lambda x: ops.ScatterND()(x, np.array([[0]]), x), r"need \(1, 3, 4\)"),
+    (lambda x: ops.ScatterND()(x, np.array([[0]]), x), r"needs \(1, 3, 4\)"),
     (lambda x: ops.TensorScatter()(x[:, :2], x), "longer than the cache"),
     (lambda x: ops.Range()(ops.SizeOf()(x), 0, 0), "delta is 0"),
     (lambda x: ops.Range()(ops.SizeOf()(x), 2**40, 2**20), "does not fit in int32"),
