@@ -9,6 +9,7 @@ import numpy as np
 
 from ..op import Array, MaybeStatic, OnnxNode, OnnxOp, Op
 from ..values import STRING, TensorType, Value, array_module, concrete, to_device
+from .common import widened
 from .ml.base import DOMAIN, TRANSFORMS, as_table, find
 from .ml.forest import AGGREGATES, MEMBER, Forest, require_lengths
 
@@ -265,4 +266,5 @@ class TreeEnsemble(OnnxOp):
         )
 
     def apply(self, x: Array) -> Array:
-        return list(TRANSFORMS.values())[self.post_transform](self._forest.scores(x))
+        transform = list(TRANSFORMS.values())[self.post_transform]
+        return transform(self._forest.scores(widened(x))).astype(jnp.result_type(x, float))

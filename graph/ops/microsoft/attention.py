@@ -56,9 +56,9 @@ class MaskedAttention(MicrosoftOp):
             kept = _kept_keys(mask, query.shape[0], key.shape[2])
             penalty = jnp.where(kept, np.float32(0), np.float32(self.mask_filter_value))
             bias = penalty if bias is None else bias + penalty
-        scoring = Scoring(
-            self.scale or None, is_causal=self.unidirectional, offset=offset, bias=bias
-        )
+        # One query is a step of decoding, which sees every key even if they didn't come as `past`.
+        is_causal = self.unidirectional and query.shape[2] != 1
+        scoring = Scoring(self.scale or None, is_causal=is_causal, offset=offset, bias=bias)
         y = attention(query, key, value, scoring, None, context.implementation)
         return join_heads(y), key, value
 
@@ -187,6 +187,7 @@ class MicrosoftRotaryEmbedding(MicrosoftOp):
     def apply(self, x: Array, position_ids: Array, cos_cache: Fixed, sin_cache: Fixed) -> Array:
         if position_ids.ndim < 2:
             position_ids = position_ids.reshape(1, 1) + jnp.arange(x.shape[-2])
+        require_shape("position_ids", position_ids, (*position_ids.shape[:1], x.shape[-2]))
         heads = self.num_heads or x.shape[-1] // (2 * cos_cache.shape[-1])
         rotary = RotaryEmbedding(self.interleaved, heads, self.rotary_embedding_dim)
         return rotary.apply(x, cos_cache, sin_cache, position_ids)

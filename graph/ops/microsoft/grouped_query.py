@@ -30,6 +30,7 @@ class GroupQueryAttention(MicrosoftOp, max_outputs=3, product_inputs=(0, 1, 2)):
     `total_sequence_length` if it is shorter, so one that is long enough keeps its shape. A sample
     that overflows it gives NaN.
 
+    A first prompt reads only the first of `position_ids`, and counts on from it in every sample.
     A query sees `local_window_size` keys, its own included. `head_sink`, or 0 with
     `smooth_softmax`, is the score of one more key, whose value is zero.
     """
@@ -95,6 +96,8 @@ class GroupQueryAttention(MicrosoftOp, max_outputs=3, product_inputs=(0, 1, 2)):
             cos, sin = required(cos_cache=cos_cache, sin_cache=sin_cache)
             if position_ids is None:
                 position_ids = starts[:, None] + jnp.arange(length)
+            elif is_prompt:
+                position_ids = position_ids[:1, :1] + jnp.arange(length)
             rotary = RotaryEmbedding(self.rotary_interleaved, None, 2 * cos.shape[-1])
             query, key = (rotary.apply(x, cos, sin, position_ids) for x in (query, key))
 

@@ -16,7 +16,8 @@ class Tokenizer(MicrosoftOp, host=True, differentiable=False):
 
     Tokens are the matches of `tokenexp`, or what lies between those of `separators`; one empty
     separator gives characters. Those shorter than `mincharnum` are dropped. `mark` puts the
-    characters 2 and 3 around a string's tokens. Patterns are read as `RegexFullMatch` reads them.
+    characters 2 and 3 around each string's tokens, unless no string has any. Patterns are read as
+    `RegexFullMatch` reads them.
     """
 
     mark: bool
@@ -35,6 +36,8 @@ class Tokenizer(MicrosoftOp, host=True, differentiable=False):
         if x.dtype != STRING:
             raise TypeError(f"expected strings, got {x.dtype}")
         rows = [self._tokens(text) for text in x.flat]
+        if self.mark and any(rows):
+            rows = [["\x02", *row, "\x03"] for row in rows]
         width = max(map(len, rows), default=0)
         padded = [row + [self.pad_value] * (width - len(row)) for row in rows]
         return np.array(padded, STRING).reshape(*x.shape, width)
@@ -49,5 +52,4 @@ class Tokenizer(MicrosoftOp, host=True, differentiable=False):
         for separator in self.separators:
             pattern = re.compile(separator, re.ASCII)
             tokens = [part for x in tokens for part in pattern.split(x)[:: pattern.groups + 1]]
-        tokens = [token for token in tokens if len(token) >= max(self.mincharnum, 1)]
-        return ["\x02", *tokens, "\x03"] if self.mark else tokens
+        return [token for token in tokens if len(token) >= max(self.mincharnum, 1)]

@@ -110,6 +110,6 @@ class Classifier(MlOp):
 
 def with_first_class(score: Array, transform: str, is_probability: bool) -> Array:
     """Both classes' scores, `[N, 2]`, from those of the second alone."""
-    if is_probability and transform == "NONE":
-        return jnp.concatenate([1 - score, score], axis=1)
-    return TRANSFORMS[transform](jnp.concatenate([-score, score], axis=1))
+    is_probability = transform == "PROBIT" or (is_probability and transform == "NONE")
+    first = 1 - score if is_probability else -score
+    return TRANSFORMS[transform](jnp.concatenate([first, score], axis=1))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...op import STRING, Array, OnnxNode, Op, TensorType, Value
-from ..common import magnitude, widened
+from ..common import is_float, magnitude, widened
 from ..spatial import root
 from .base import MlOp, as_table, find, merge_attributes
 
@@ -106,7 +106,8 @@ class OneHotEncoder(MlOp, differentiable=False):
         return as_table(self.categories).dtype == STRING
 
     def apply(self, x: Value) -> Value:
-        positions = find(as_table(self.categories), x if x.dtype == STRING else x.astype(int))
+        # Not `astype(int)`, which would put NaN in category 0.
+        positions = find(as_table(self.categories), jnp.trunc(x) if is_float(x) else x)
         if self.runs_on_host and not self.zeros and (positions < 0).any():
             raise ValueError(f"the category {x[positions < 0][0]!r} is unknown")
         xp = np if self.runs_on_host else jnp

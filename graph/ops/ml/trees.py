@@ -112,7 +112,7 @@ class TreeEnsembleClassifier(_Trees, Classifier):
     """The label with the greatest sum of votes and `base_values`, and the sums.
 
     If there are two classes and all votes go to one id, their sum scores the second class: as a
-    probability if no vote is negative and there is no transform, and otherwise as a margin.
+    probability if no vote is negative and the transform is none or the probit, else as a margin.
     """
 
     integer_labels: ClassVar[str] = "classlabels_int64s"
@@ -133,6 +133,6 @@ class TreeEnsembleClassifier(_Trees, Classifier):
         scores += np.array(self.base_values[: self._forest.targets] or 0, scores.dtype)
         if self._forest.targets == len(self.labels):
             return scores.argmax(1), TRANSFORMS[self.post_transform](scores)
-        is_probability = self.post_transform == "NONE" and bool((self.vote_weights >= 0).all())
+        is_probability = self.post_transform in ("NONE", "PROBIT") and self.vote_weights.min() >= 0
         chosen = scores[:, 0] > (0.5 if is_probability else 0)
         return chosen.astype(int), with_first_class(scores, self.post_transform, is_probability)

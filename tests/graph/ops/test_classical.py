@@ -104,6 +104,15 @@ def test_tree_ensemble_softmax_and_logistic():
     assert_same(as_function(models[2])(ROWS), [odds / (1 + odds)])
 
 
+@pytest.mark.parametrize(("dtype", "result"), [(np.int32, np.float32), (np.float16, np.float16)])
+def test_tree_ensemble_scores_other_types_in_float32(dtype, result):
+    rows = np.nan_to_num(ROWS)
+    model, feeds = one_node("TreeEnsemble", [rows.astype(dtype)], 5, domain=ML, **forest())
+    in_floats, _ = one_node("TreeEnsemble", [rows], 5, domain=ML, **forest())
+    (expected,) = run_onnxruntime(in_floats, rows)
+    assert_same(as_function(model)(*feeds), [expected.astype(result)])
+
+
 def test_tree_ensemble_probit():
     attributes = forest(post_transform=4, n_targets=1, leaf_targetids=[0] * 12)
     # onnxruntime's inverse error function is good to about three digits.

@@ -137,6 +137,7 @@ case(
     unidirectional=1,
     num_outputs=3,
 )
+case("MultiHeadAttention", X[:, :1], f(2, 2, 5, 4), f(2, 2, 5, 4), num_heads=2, unidirectional=1)
 ANGLES = f(12, 8)
 COS, SIN = np.cos(ANGLES), np.sin(ANGLES)
 case("RotaryEmbedding", X, np.int64([[5, 0, 2], [1, 2, 3]]), COS[:, :2], SIN[:, :2])
@@ -161,7 +162,7 @@ grouped_query(4, 0, COS, SIN, packed=True, do_rotary=1, rotary_interleaved=1, sc
 grouped_query(5, 0, local_window_size=2, softcap=1.5)
 grouped_query(1, 4, COS, SIN, np.int64([[7], [2]]), f(2, 1, 1, 5), do_rotary=1, softcap=1.5)
 grouped_query(1, 4, None, None, None, f(1, 4, 1, 5), f(4), local_window_size=3)
-grouped_query(3, 0, smooth_softmax=1)
+grouped_query(3, 0, COS, SIN, np.int64([[4, 1, 6], [0, 0, 1]]), do_rotary=1, smooth_softmax=1)
 grouped_query(3, 0, causal=0)
 
 # Weights of a few bits
@@ -264,6 +265,7 @@ TEXTS = np.array(["to be; or not", "", "a  naïve;one"], object)
 for cut in ({"tokenexp": "[a-z]+"}, {"separators": [" ", ";"]}):
     case("Tokenizer", TEXTS, mark=0, mincharnum=2, pad_value="#", **cut)
 case("Tokenizer", TEXTS[None], mark=1, mincharnum=1, pad_value="", separators=[""])
+case("Tokenizer", TEXTS[1:2], mark=1, mincharnum=1, pad_value="", separators=[" "])
 
 # Experts
 

@@ -215,6 +215,11 @@ def test_what_is_not_supported_is_refused_at_load(op_type, inputs, options, caus
         load_onnx(Case(op_type, inputs, options).model()[0])
 
 
+def test_one_position_in_a_matrix_is_not_given_to_every_token():
+    with pytest.raises(NodeError, match=r"position_ids has shape \(1, 1\), but needs \(1, 3\)"):
+        results("RotaryEmbedding", X, np.int64([[4]]), COS[:, :2], SIN[:, :2])
+
+
 def test_packed_weights_of_the_wrong_size_are_named():
     with pytest.raises(NodeError, match=r"scales has shape \(3,\), but needs \(2, 1\)"):
         results("MatMulNBits", X, u8(2, 1, 8), scale(3), K=8, N=2, block_size=16)

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import statistics
 
 import jax
 import numpy as np
@@ -92,7 +93,7 @@ OTHERS = [
     *(node("Normalizer", WITH_ZEROS, norm=norm) for norm in ("MAX", "L2")),
     node("Imputer", GRID, imputed_value_floats=floats(3), replaced_value_float=np.nan),
     node("Imputer", np.int64([[1, -1]]), imputed_value_int64s=[7], replaced_value_int64=-1),
-    node("OneHotEncoder", np.float32([[3, 1.5, 9]]), cats_int64s=[3, 1]),
+    node("OneHotEncoder", np.float32([[3, 1.5, 9, -0.5, np.nan]]), cats_int64s=[3, 0, 1]),
     node("OneHotEncoder", WORDS, cats_strings=["a", "b"]),
     node("CategoryMapper", WORDS, cats_strings=["a", "b"], cats_int64s=TWO, default_int64=3),
     node("CategoryMapper", np.int64([8, 1]), cats_strings=["a", "b"], cats_int64s=TWO),
@@ -162,6 +163,15 @@ def test_check_grads(model, feeds):
     function = as_function(model)
     scores = jax.jit(lambda *inputs: function(*inputs)[-1])
     check_grads(scores, feeds, 1, ["rev"], eps=1e-3, atol=1e-2, rtol=1e-2)
+
+
+def test_the_probit_of_one_score_gives_both_classes():
+    """onnxruntime leaves the second column unset, so the expected values are the formula's."""
+    attributes = trees("class", [0] * 9, SHARES, classlabels_int64s=TWO)
+    labels, shares = run_onnxruntime(node("TreeEnsembleClassifier", GRID, **attributes)[0], GRID)
+    model, _ = node("TreeEnsembleClassifier", GRID, post_transform="PROBIT", **attributes)
+    probits = np.vectorize(statistics.NormalDist().inv_cdf)(shares)
+    assert_same(as_function(model)(GRID), [labels, np.float32(probits)], atol=1e-5)
 
 
 def test_trees_in_uneven_batches_and_tables_as_tensors(monkeypatch):
