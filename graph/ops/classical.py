@@ -142,24 +142,26 @@ class TfIdfVectorizer(OnnxOp):
         if x.ndim not in (1, 2):
             raise ValueError(f"x must have shape [C] or [N, C], got {x.shape}")
         vocabulary = np.unique(np.concatenate([grams.ravel() for grams in self._grams]))
-        tokens = array_module(x).atleast_2d(find(vocabulary, x))
+        xp = array_module(x)  # For strings NumPy does it all, so a new length compiles nothing.
+        tokens = xp.atleast_2d(find(vocabulary, x))
         counts = [
             self._count(tokens, np.searchsorted(vocabulary, grams), len(vocabulary))
             for grams in self._grams
         ]
-        result = jnp.zeros((tokens.shape[0], max(self.ngram_indexes) + 1), jnp.float32)
-        scores = jnp.concatenate(counts, axis=1)
+        scores = xp.concatenate(counts, axis=1)
         if self.mode == "IDF":
-            scores = jnp.minimum(scores, 1)
+            scores = xp.minimum(scores, 1)
         if self.mode != "TF" and self.ngram_weights:
             scores *= np.array(self.ngram_weights, np.float32)
-        result = result.at[:, np.array(self.ngram_indexes)].add(scores)
+        result = xp.zeros((tokens.shape[0], max(self.ngram_indexes) + 1), np.float32)
+        result = _add_at(result, np.array(self.ngram_indexes), scores)
         return result if x.ndim == 2 else result[0]
 
     def _count(self, tokens: Value, grams: np.ndarray, vocabulary_size: int) -> Array:
         """How often each row of `grams` occurs in each row of `tokens`. Both hold token numbers."""
         (rows, length), (number, n) = tokens.shape, grams.shape
-        counts = jnp.zeros((rows, number + 1), jnp.float32)  # The last column is for no match.
+        xp = array_module(tokens)
+        counts = xp.zeros((rows, number + 1), np.float32)  # The last column is for no match.
         if not number or not self.min_gram_length <= n <= self.max_gram_length:
             return counts[:, :-1]
         # A trie, a level at a time: a prefix's number and the next token make the next key.
@@ -168,7 +170,6 @@ class TfIdfVectorizer(OnnxOp):
             keys = prefixes * vocabulary_size + column
             level, prefixes = np.unique(keys, return_inverse=True)
             levels.append(level)
-        xp = array_module(tokens)
         for stride in range(1, 2 if n == 1 else min(self.max_skip_count + 2, length)):
             starts = max(length - (n - 1) * stride, 0)
             found = xp.zeros((rows, starts), int)
@@ -176,12 +177,21 @@ class TfIdfVectorizer(OnnxOp):
                 token = tokens[:, offset : offset + starts]
                 key = xp.where((found < 0) | (token < 0), -1, found * vocabulary_size + token)
                 found = find(level, key)
-            counts = counts.at[jnp.arange(rows)[:, None], found].add(1)
+            counts = _add_at(counts, found, 1)
         return counts[:, prefixes]
 
     def infer(self, *inputs: TensorType) -> TensorType:
         shape, columns = inputs[0].shape, max(self.ngram_indexes) + 1
         return TensorType(None if shape is None else (*shape[:-1], columns), np.dtype(np.float32))
+
+
+def _add_at(table: Value, columns: Value, values: Value) -> Value:
+    """Adds `values` to `columns` of each row. A NumPy `table` changes in place."""
+    index = array_module(table).arange(table.shape[0])[:, None], columns
+    if isinstance(table, Array):
+        return table.at[index].add(values)
+    np.add.at(table, index, values)
+    return table
 
 
 class TreeEnsemble(OnnxOp):
