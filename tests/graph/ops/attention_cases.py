@@ -100,3 +100,13 @@ def _cases():
 
 
 CASES = _cases()
+# Each of these takes a path of its own through the backward pass. The rest only differ in masks.
+GRADIENT_CASES = (
+    "plain",
+    "boolean mask",
+    "finite additive mask",
+    "bias by head and key",
+    "past",
+    "key lengths",
+    "everything",
+)

@@ -9,6 +9,7 @@ import pytest
 from graph import ops
 from tests import support
 from tests.support.closeness import assert_close
+from tests.support.covering import exhaustive, slow
 
 from ..helpers import graph_of, normal, run
 
@@ -48,14 +49,22 @@ FORMULAS = {
 X = np.linspace(-7.03, 7.01, 64, dtype=np.float32)
 
 
+# A kind with a `function` runs a kernel that the tests of `pallas_ops` execute. One stands for all.
+OWN_KERNELS = [ops.LeakyRelu(0.3), *(op for op in FORMULAS if type(op).function is None)]
+
+
 @pytest.mark.parametrize(
-    "implementation",
-    ["reference", pytest.param("mosaic_gpu", marks=pytest.mark.slow)],
-    indirect=True,
+    ("implementation", "kinds"),
+    [
+        ("reference", list(FORMULAS)),
+        slow("mosaic_gpu", OWN_KERNELS),
+        exhaustive("mosaic_gpu", list(FORMULAS)),
+    ],
+    indirect=["implementation"],
 )
-def test_values_and_slopes(implementation):
-    inputs = [X] * len(FORMULAS)
-    g = graph_of(lambda *xs: [op(x) for op, x in zip(FORMULAS, xs, strict=True)], *inputs)
+def test_values_and_slopes(implementation, kinds):
+    inputs = [X] * len(kinds)
+    g = graph_of(lambda *xs: [op(x) for op, x in zip(kinds, xs, strict=True)], *inputs)
     model = g.compile(implementation)
 
     @jax.jit
@@ -64,7 +73,8 @@ def test_values_and_slopes(implementation):
         return values, pullback(tuple(np.ones_like(X) for _ in values))
 
     x = X.astype(np.float64)
-    for (op, formula), value, slope in zip(FORMULAS.items(), *both(*inputs), strict=True):
+    for op, value, slope in zip(kinds, *both(*inputs), strict=True):
+        formula = FORMULAS[op]
         expected = formula(x), (formula(x + 1e-6) - formula(x - 1e-6)) / 2e-6
         np.testing.assert_allclose((value, slope), expected, 1e-5, 1e-5, err_msg=repr(op))
 

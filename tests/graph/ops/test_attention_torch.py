@@ -9,7 +9,7 @@ from tests.graph.helpers import normal
 from tests.support.closeness import assert_close
 from tests.support.covering import exhaustive
 
-from .attention_cases import CASES, Case, small_blocks
+from .attention_cases import CASES, GRADIENT_CASES, Case, small_blocks
 
 
 def in_pytorch(case, arrays, cotangent):
@@ -50,7 +50,7 @@ def check(case, implementation):
 @pytest.mark.parametrize(
     "implementation", ["xla", exhaustive("reference")], ids=["blockwise", "dense"]
 )
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [x if x in GRADIENT_CASES else exhaustive(x) for x in CASES])
 def test_value_and_gradients(name, implementation):
     with small_blocks():
         check(CASES[name], implementation)

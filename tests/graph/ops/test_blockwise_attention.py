@@ -44,11 +44,14 @@ def in_numpy(case):
     return weights / np.maximum(weights.sum(-1, keepdims=True), 1) @ value
 
 
-# The slow tests check every case against PyTorch.
-QUICK = "everything", "two windows", "short mask", "finite additive mask", "past", "key lengths"
+# The other cases' options are among those that the slow tests check against PyTorch.
+QUICK = "everything", "two windows", "short mask"
+SLOW = "one key head and a scale", "padding mask", "segments of other keys"
 
 
-@pytest.mark.parametrize("name", [x if x in QUICK else exhaustive(x) for x in CASES])
+@pytest.mark.parametrize(
+    "name", [x if x in QUICK else slow(x) if x in SLOW else exhaustive(x) for x in CASES]
+)
 def test_each_option(tiled, name):
     case = CASES[name]
     assert_close(case.function()(case.arrays()), in_numpy(case))
@@ -68,7 +71,9 @@ def directions(floats):
 TRANSFORMS = {
     "grad": lambda f, x: jax.grad(f)(x),
     "jvp": lambda f, x: jax.jvp(f, (x,), (directions(x),)),
-    "grad of the values alone": lambda f, x: jax.grad(lambda v: f(x | {"value": v}))(x["value"]),
+    "vmap of a checkpointed grad of the values alone": lambda f, x: jax.vmap(
+        lambda k: jax.grad(jax.checkpoint(lambda v: f(x | {"key": k, "value": v})))(x["value"])
+    )(jnp.stack([x["key"], -x["key"]])),
     "checkpoint": lambda f, x: jax.grad(jax.checkpoint(f))(x),
     "vmap": lambda f, x: jax.vmap(jax.grad(lambda k: f(x | {"key": k})))(
         jnp.stack([x["key"], -x["key"]])
@@ -80,7 +85,11 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize(
     "name",
-    [x if x == "grad" else slow(x) for x in TRANSFORMS],
+    [
+        "grad",
+        *map(slow, ["jvp", "vmap of a checkpointed grad of the values alone", "grad of grad"]),
+        *map(exhaustive, ["checkpoint", "vmap", "jvp of grad"]),
+    ],
 )
 def test_transformations_match_the_plain_formulas(tiled, name):
     def result(implementation):
@@ -109,14 +118,19 @@ def packed_inputs(dtype=np.float32):
     return *floats, EVERYTHING.inputs["segment_ids"]
 
 
+@pytest.fixture(scope="module")
+def reference_step():
+    return jax.jit(packed_step("reference"))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["automatic", "explicit", "shard_map"])
-def test_samples_and_heads_stay_on_their_devices(tiled, how):
+def test_samples_and_heads_stay_on_their_devices(tiled, reference_step, how):
     axis_type = AxisType.Explicit if how == "explicit" else AxisType.Auto
     mesh = jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2, devices=jax.devices("cpu"))
     specs = (*[P("data", "model")] * 3, P("data"))
     step, inputs = packed_step("xla"), packed_inputs()
-    expected = jax.jit(packed_step("reference"))(*inputs)
+    expected = reference_step(*inputs)
     if how == "shard_map":
         step = jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=specs[0])
     with jax.set_mesh(mesh):
@@ -130,16 +144,17 @@ def test_queries_may_be_sharded_along_their_length(tiled):
     mesh = jax.make_mesh((4,), ("time",), (AxisType.Explicit,), devices=jax.devices("cpu"))
     x = normal(1, 1, 20, 8)
     function = recorded(ops.MultiHeadAttention(is_causal=True), x, x, x)
-    expected = function(x, x, x)
+    weights = np.tril(np.exp(np.float64(x) @ x.mT / 8**0.5))
+    expected = weights / weights.sum(-1, keepdims=True) @ x
     with jax.set_mesh(mesh):
         assert_close(function(jax.device_put(x, P(None, None, "time")), x, x), expected)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_half_types_err_by_about_their_precision(tiled, dtype):
+def test_half_types_err_by_about_their_precision(tiled, reference_step, dtype):
     inputs = packed_inputs(dtype)
-    exact = jax.jit(packed_step("reference"))(*(np.float32(x) for x in inputs[:3]), inputs[3])
+    exact = reference_step(*(np.float32(x) for x in inputs[:3]), inputs[3])
     results = jax.jit(packed_step("xla", dtype))(*inputs)
     for got, expected in zip(*map(jax.tree.leaves, (results, exact)), strict=True):
         assert got.dtype == dtype
@@ -157,8 +172,8 @@ def test_a_step_takes_seven_products_in_the_operands_type(tiled):
     ("name", "key", "queries"),
     [
         ("sliding window", 2, slice(16, None)),
-        slow("segments of other keys", 20, slice(8)),
-        slow("boolean mask", 2, slice(None)),
+        exhaustive("segments of other keys", 20, slice(8)),
+        exhaustive("boolean mask", 2, slice(None)),
         slow("additive mask", 2, slice(None)),
     ],
 )

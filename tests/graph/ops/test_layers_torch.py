@@ -121,7 +121,7 @@ def assert_matches(layer, module, x):
         )
         return y, new_state, *pull_back(cotangent)
 
-    modes = (False, True)
+    modes = (False, True) if "Norm" in repr(module) else (True,)  # Only a norm reads the mode.
     results = jax.jit(lambda *inputs: [run(*inputs, mode) for mode in modes])(params, x)
     for training, (y, new_state, gradients, x_gradient) in zip(modes, results, strict=True):
         module.train(training).zero_grad()

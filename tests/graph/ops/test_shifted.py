@@ -3,9 +3,10 @@
 import jax
 import numpy as np
 import pytest
-from jax.test_util import check_grads
 
 from tests.support.onnx_models import as_function, assert_matches_onnxruntime, one_node
+
+from .calls import check_gradient
 
 rng = np.random.default_rng(0)
 ODD = {"strides": [2, 3], "dilations": [2, 1], "pads": [1, 0, 2, 1]}
@@ -37,7 +38,8 @@ def test_values_and_only_a_cpu_does_without_xlas_convolution(name):
 @pytest.mark.parametrize("name", ["depthwise", "pointwise"])
 def test_gradients(name):
     model, feeds = convolution(name)
-    check_grads(jax.jit(as_function(model)), feeds, 1, eps=0.1)
+    function = as_function(model)
+    check_gradient(lambda inputs: function(*inputs), feeds, step=0.1, tolerance=2e-3)
 
 
 @pytest.mark.parametrize("name", CASES)

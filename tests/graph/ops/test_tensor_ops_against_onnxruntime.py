@@ -9,6 +9,7 @@ from graph import Tensor, load_onnx
 from graph.op import Role
 from tests.graph.helpers import normal
 from tests.support.onnx_models import (
+    as_function,
     assert_matches_onnxruntime,
     assert_same,
     one_node,
@@ -193,31 +194,8 @@ def tolerance(inputs):
     return {"rtol": 2e-3 if inputs[0].dtype == np.float16 else 1e-5, "atol": 5e-6}
 
 
-@over(OLD_VERSIONS + CORNERS)
-def test_as_one_program(op_type, opset, inputs, node):
-    model, feeds = with_static_constants(op_type, opset, inputs, node)
-    assert_matches_onnxruntime(model, *feeds, jit=True, **tolerance(inputs))
-
-
-@over(SIZED_BY_DATA + STRINGS)
-def test_between_programs(op_type, opset, inputs, node):
-    model, feeds = with_static_constants(op_type, opset, inputs, node)
-    assert_matches_onnxruntime(model, *feeds)
-
-
-@pytest.mark.slow
-@over(OLD_VERSIONS + CORNERS + SIZED_BY_DATA + STRINGS)
-def test_on_constants(op_type, opset, inputs, node):
-    given = [i for i, x in enumerate(inputs) if x is not None]
-    model, _ = one_node(op_type, inputs, opset, constants=given, **node)
-    compiled = load_onnx(model, trainable=lambda *_: False).compile()
-    outputs, _ = compiled.apply(*compiled.init())
-    assert_same(jax.tree.leaves(outputs), run_onnxruntime(model), **tolerance(inputs))
-
-
-@over(OLD_VERSIONS + CORNERS + SIZED_BY_DATA)
-def test_recorded_with_an_unknown_first_axis(op_type, opset, inputs, node):
-    model, feeds = with_static_constants(op_type, opset, inputs, node)
+def check_with_an_unknown_first_axis(model, feeds, jit, **tolerances):
+    """The values, and the types that were recorded."""
     expected = run_onnxruntime(model, *feeds)
     batch = feeds[0].shape[0] if feeds and feeds[0].ndim else None
     for declared in model.graph.input:
@@ -230,3 +208,33 @@ def test_recorded_with_an_unknown_first_axis(op_type, opset, inputs, node):
         assert tensor.dtype == jax.dtypes.canonicalize_dtype(real.dtype)
         for size, real_size in zip(tensor.shape, real.shape, strict=True):
             assert (batch if size == "batch" else size) in (None, real_size)
+    function = as_function(g)
+    assert_same((jax.jit(function) if jit else function)(*feeds), expected, **tolerances)
+
+
+@over(OLD_VERSIONS + CORNERS)
+def test_as_one_program(op_type, opset, inputs, node):
+    model, feeds = with_static_constants(op_type, opset, inputs, node)
+    check_with_an_unknown_first_axis(model, feeds, jit=True, **tolerance(inputs))
+
+
+@over(SIZED_BY_DATA)
+def test_between_programs(op_type, opset, inputs, node):
+    model, feeds = with_static_constants(op_type, opset, inputs, node)
+    check_with_an_unknown_first_axis(model, feeds, jit=False)
+
+
+@over(STRINGS)
+def test_on_strings(op_type, opset, inputs, node):
+    model, feeds = with_static_constants(op_type, opset, inputs, node)
+    assert_matches_onnxruntime(model, *feeds)
+
+
+@pytest.mark.slow
+@over(OLD_VERSIONS + CORNERS + SIZED_BY_DATA + STRINGS)
+def test_on_constants(op_type, opset, inputs, node):
+    given = [i for i, x in enumerate(inputs) if x is not None]
+    model, _ = one_node(op_type, inputs, opset, constants=given, **node)
+    compiled = load_onnx(model, trainable=lambda *_: False).compile()
+    outputs, _ = compiled.apply(*compiled.init())
+    assert_same(jax.tree.leaves(outputs), run_onnxruntime(model), **tolerance(inputs))

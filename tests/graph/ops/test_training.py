@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import optax
 import pytest
@@ -26,11 +27,12 @@ def test_several_steps_follow_optax(op, optimiser):
     x, *accumulators = (graph.input("float32", (3,)) for _ in range(1 + op.accumulators))
     graph.output(*op(0.1, count, x, 2 * x, *accumulators))
     model = graph.compile()
-    ours, theirs, state = [X, *[0 * X] * op.accumulators], X, optimiser.init(X)
+    ours, theirs, state = [X, *[0 * X] * op.accumulators], X, jax.jit(optimiser.init)(X)
+    update = jax.jit(optimiser.update)
     for step in range(1, 4):
         ours, _ = model.apply({}, {}, step, *ours)
-        updates, state = optimiser.update(2 * theirs, state)
-        theirs = optax.apply_updates(theirs, updates)
+        updates, state = update(2 * theirs, state)
+        theirs = theirs + np.asarray(updates)
     assert_same(ours[0], theirs)
     with pytest.raises(NodeError, match="inputs for each tensor"):
         op(0.1, count, x)

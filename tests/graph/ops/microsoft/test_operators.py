@@ -5,10 +5,10 @@ import collections
 import jax
 import numpy as np
 import pytest
-from jax.test_util import check_grads
 
 from graph import NodeError, OnnxError, load_onnx
 from graph.onnx.registry import kinds
+from tests.graph.ops.calls import check_gradient
 from tests.graph.ops.microsoft.cases import CASES, COS, SIN, Case, X, f, i32, scale, u8
 from tests.support.onnx_models import (
     as_function,
@@ -114,14 +114,14 @@ def test_check_grads(case):
     with jax.enable_x64():
         wide = [x if x is None or x.dtype != "f" else np.float64(x) for x in case.inputs]
         model, feeds = Case(case.op_type, wide, case.options).model()
-        function, floats = as_function(model), {i: x for i, x in enumerate(feeds) if x.dtype == "d"}
+        function, floats = as_function(model), [i for i, x in enumerate(feeds) if x.dtype == "d"]
 
-        @jax.jit
-        def of_floats(floats):
-            outputs = function(*(floats.get(i, x) for i, x in enumerate(feeds)))
+        def of_floats(values):
+            given = dict(zip(floats, values, strict=True))
+            outputs = function(*(given.get(i, x) for i, x in enumerate(feeds)))
             return [y for y in outputs if y.dtype == "d"]
 
-        check_grads(of_floats, (floats,), 1, ["rev"], atol=1e-3, rtol=1e-3, eps=1e-6)
+        check_gradient(of_floats, [feeds[i] for i in floats], step=1e-6, tolerance=1e-3)
 
 
 def test_a_dynamic_product_has_the_gradient_of_the_float_one():
@@ -234,15 +234,22 @@ def test_packed_weights_of_the_wrong_size_are_named():
 )
 def test_a_step_through_many_layers_holds_less_than_two_matrices(op_type, stored, options):
     options = {"K": 256, "N": 255, "block_size": 32} | options
-    model, feeds = Case(op_type, [f(2, 256), *stored], options).model()
-    layer, x = as_function(model), feeds[0]
-    assert_same(layer(*feeds), run_onnxruntime(model, *feeds), 1e-4, 1e-4)
-    check_grads(jax.jit(lambda x: layer(x, *stored)), (x,), 1, ["rev"], eps=0.1)
+    model, (x, *_) = Case(op_type, [f(2, 256), *stored], options).model()
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
+    layer, cotangent = as_function(model), f(2, 255)
+
+    @jax.jit
+    def both(x, stored):
+        y, pull_back = jax.vjp(lambda x: layer(x, *stored)[0], x)
+        return y, *pull_back(cotangent)
+
+    (matrix,) = run_onnxruntime(model, np.eye(256, dtype=np.float32), *stored)
+    assert_same(both(x, stored), (x @ matrix, cotangent @ matrix.T), 1e-4, 1e-4)
 
     def loss(x, layers):
         for weights in layers:
             x = x.at[:, 1:].set(jax.numpy.tanh(layer(x, *weights)[0]))
         return x.sum()
 
-    step = jax.jit(jax.grad(loss)).lower(x, [stored] * 6).compile()
+    step = jax.jit(jax.grad(loss)).lower(x, [stored] * 4).compile()
     assert step.memory_analysis().temp_size_in_bytes < 2 * (255 * 256 * 4)

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 import onnx
 import pytest
-from jax.test_util import check_grads
 from onnx import TensorProto, helper, numpy_helper
 
 from graph import NodeError, OnnxError, load_onnx, save_onnx
 from graph.onnx.registry import kinds
 from graph.ops.ml import forest
+from tests.graph.ops.calls import check_gradient
 from tests.support.onnx_models import (
     as_function,
     assert_matches_onnxruntime,
@@ -161,8 +161,7 @@ def test_matches_onnxruntime(model, feeds):
 @pytest.mark.parametrize(("model", "feeds"), named(SMOOTH))
 def test_check_grads(model, feeds):
     function = as_function(model)
-    scores = jax.jit(lambda *inputs: function(*inputs)[-1])
-    check_grads(scores, feeds, 1, ["rev"], eps=1e-3, atol=1e-2, rtol=1e-2)
+    check_gradient(lambda inputs: function(*inputs)[-1:], feeds, step=1e-3, tolerance=1e-2)
 
 
 def test_the_probit_of_one_score_gives_both_classes():
