@@ -335,8 +335,8 @@ class Op:
     def _bits(self) -> Any:
         return type(self), fields.bits(tuple(self.settings().values()))
 
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Op) and self._bits == other._bits)
+    def __eq__(self, other: Any) -> bool:
+        return self is other or (type(other) is type(self) and self._bits == other._bits)
 
     def __hash__(self) -> int:
         return hash(self._bits)

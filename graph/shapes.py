@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import itertools
 import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -46,7 +45,16 @@ class ShapeInference:
     def __init__(self) -> None:
         self._derived: dict[Hashable, tuple[Any, ...]] = {}
         self._compound_symbols: dict[str, str] = {}
-        self._numbers = itertools.count()
+        self._num_symbols = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the cache. Its keys hash ops, which may still be half unpickled by then."""
+        return vars(self) | {"_derived": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_numbers" in state:  # Version 0.1 held an `itertools.count`.
+            state["_num_symbols"] = next(state.pop("_numbers"))
+        vars(self).update(state)
 
     def result_types(self, node: "Node", inputs: Types) -> tuple[Any, ...]:
         op = node.op
@@ -80,7 +88,8 @@ class ShapeInference:
         return Size((name or self._new_symbol(),))
 
     def _new_symbol(self) -> str:
-        return f"{ANONYMOUS}{next(self._numbers)}"
+        self._num_symbols += 1
+        return f"{ANONYMOUS}{self._num_symbols - 1}"
 
     def _restore(self, originals: dict[str, str], symbol: str) -> str:
         """One of a node's symbols in the graph's terms. Equal expressions share one new symbol."""

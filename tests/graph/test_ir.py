@@ -1,5 +1,6 @@
 """Recording: nodes, names, order and display."""
 
+import copy
 import dataclasses
 import pickle
 import subprocess
@@ -186,6 +187,19 @@ def test_a_bad_parameter_is_named(arguments, message):
         Graph().parameter("w", *arguments)
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda g: pickle.loads(pickle.dumps(g))])
+def test_recording_goes_on_in_a_copy_of_a_graph_with_subgraphs(duplicate):
+    g = Graph()
+    x, branch = g.input("float32", (None,)), g.subgraph()
+    branch.output(-branch.capture(x))
+    g.output(ops.If(branch, branch)(g.input("bool", ())))
+    assert b"itertools" not in pickle.dumps(g)  # Python 3.14 can't pickle or copy its iterators.
+    twin = duplicate(g)
+    assert twin.summary() == g.summary()
+    new = twin.input("float32", (None,)).edge
+    assert twin.result_types(new.node)[0].shape != twin.result_types(0)[0].shape
+
+
 def test_a_graph_survives_pickling():
     g = Graph()
     x = g.input("float32", ("batch", 2))
@@ -193,6 +207,6 @@ def test_a_graph_survives_pickling():
         ops.CrossEntropy()(ops.Linear(2, 3)(x * g.parameter("gain", (2,))), x[:, 0].astype(int))
     )
     for original in g, g.compile().graph:
-        copy = pickle.loads(pickle.dumps(original))
-        assert copy.summary() == original.summary()
-        assert copy.compile().weights.keys() == g.weights().keys()
+        twin = pickle.loads(pickle.dumps(original))
+        assert twin.summary() == original.summary()
+        assert twin.compile().weights.keys() == g.weights().keys()

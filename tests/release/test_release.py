@@ -43,8 +43,9 @@ def test_a_pickled_model_gives_the_same_results(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_pickled_graph_compiles_to_the_same_model(name):
     stored = unpickled(name)
-    model = pickle.loads(pickle.dumps(stored["graph"].compile()))
-    assert_gives_the_stored_results(model, stored)
+    data = pickle.dumps(stored["graph"].compile())
+    assert b"itertools" not in data  # Python 3.14 can't pickle the release's counter again.
+    assert_gives_the_stored_results(pickle.loads(data), stored)
 
 
 @pytest.mark.slow
