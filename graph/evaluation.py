@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -88,10 +89,13 @@ class Evaluation:
         return start
 
     def step(self, node: Node) -> None:
-        inputs = [self.read(edge) for edge in node.inputs]
-        for position, edge in enumerate(node.tied_edges.values(), node.num_arguments):
-            # Layers that share a state update it one after another.
-            inputs[position] = self.updates.get(self._state_at(edge) or "", inputs[position])
+        statistics = edges_with_role(node, Role.STATISTIC)
+        # In training, nodes that share a state update it one after another.
+        shared = [*node.tied_edges.values(), *(statistics if self.context.training else ())]
+        latest = {
+            e: self.updates[name] for e in shared if (name := self._state_at(e)) in self.updates
+        }
+        inputs = [latest[edge] if edge in latest else self.read(edge) for edge in node.inputs]
         context = self._context_for(node)
         try:
             apply = apply_for_shape if node.index in self.schedule.wanted_static else apply_node
@@ -103,8 +107,7 @@ class Evaluation:
         except (ValueError, TypeError, IndexError) as error:
             raise node_error(node, [_describe(x) for x in inputs], str(error)) from None
         self.values.update((Edge(node.index, i), result) for i, result in enumerate(kept))
-        statistics = map(self._state_at, edges_with_role(node, Role.STATISTIC))
-        updates = dict(zip(statistics, results[1:], strict=False))
+        updates = dict(zip(map(self._state_at, statistics), results[1:], strict=False))
         updates |= {self._state_name(node, local): x for local, x in context.updates.items()}
         for name, value in updates.items():
             if name:
@@ -130,7 +133,13 @@ class Evaluation:
         """Where a node's update goes: to its own weight, or to the parameter that it is tied to."""
         if local not in node.tied:
             return node.weight_names[local]
-        return self._state_at(node.tied_edges[local])
+        if not (name := self._state_at(node.tied_edges[local])):
+            warnings.warn(
+                f"{node.name}: {local} is not updated. For that it must be tied to a parameter "
+                "with trainable=False, and the node must not be in a subgraph.",
+                stacklevel=2,
+            )
+        return name
 
     def _state_at(self, edge: Edge) -> str | None:
         source = self.schedule.graph.nodes[edge.node]

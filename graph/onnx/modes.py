@@ -29,8 +29,9 @@ def statistics_problems(graph: Graph) -> list[str]:
     for node in uses.upstream:
         for edge in edges_with_role(node, Role.STATISTIC):
             source = node.graph.nodes[edge.node]
-            roles = {read.node.op.schema().role(read.position) for read in uses.reads[source]}
-            if not isinstance(source.op, ops.Parameter) or roles != {Role.STATISTIC}:
+            # A norm that is called twice reads the same weights, in the same places, both times.
+            ways = {(read.position, read.node.inputs[1:]) for read in uses.reads[source]}
+            if not isinstance(source.op, ops.Parameter) or len(ways) != 1:
                 problems.append(
                     f"node {node.name!r} can't follow training=: its statistic {source.name!r} is "
                     "merged with an equal tensor, computed, or read in a subgraph"
