@@ -87,11 +87,14 @@ def settle_singular_point(rewriter: Rewriter, node: Node) -> Replacement | None:
 def _logarithm(rewriter: Rewriter, log: Node) -> Replacement | None:
     graph, (edge,) = log.graph, log.inputs
 
-    def of_input(op: Op, source: Node, ones: np.ndarray | None = None, sign: Any = None) -> Any:
+    def of_input(op: Op, source: Node, one: Edge | None = None, sign: Any = None) -> Any:
         def record() -> Any:
             x = rewriter.value(source.inputs[0])
-            if ones is not None:  # Zeros keep the shape that the ones broadcast `x` to.
-                x = rewriter.add(sign, log.name, np.zeros_like(ones) if ones.ndim else 0, x)
+            if one is not None:  # Zeros keep the shape and dtype that the ones gave the sum.
+                ones = rewriter.value(one)
+                is_number = isinstance(ones.node.op, ops.Constant) and ones.node.op.weak
+                zeros = 0.0 if is_number else rewriter.add(ops.Sub(), log.name, ones, ones)
+                x = rewriter.add(sign, log.name, zeros, x)
             return rewriter.add(op, log.name, x)
 
         return record
@@ -107,11 +110,11 @@ def _logarithm(rewriter: Rewriter, log: Node) -> Replacement | None:
         if (ones := _constant(graph, one)) is None or not (ones == 1).all():
             continue
         if is_sum and (exp := _producer(graph, other, ops.Exp)):
-            return of_input(ops.Softplus(threshold=np.inf), exp, ones, ops.Add())
+            return of_input(ops.Softplus(threshold=np.inf), exp, one, ops.Add())
         negated = _producer(graph, other, ops.Neg)
         subtracted = (negated.inputs[0] if negated else None) if is_sum else other
         if sigmoid := _producer(graph, subtracted, ops.Sigmoid):
-            return of_input(ops.Logsigmoid(), sigmoid, ones, ops.Sub())
+            return of_input(ops.Logsigmoid(), sigmoid, one, ops.Sub())
     return None
 
 

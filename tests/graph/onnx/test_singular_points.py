@@ -8,6 +8,8 @@ from graph import ops
 from tests.graph.ops.calls import recorded
 from tests.support.onnx_models import as_function, parse
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 CENTRED = "m = ReduceMean(x) d = Sub(x, m) s = Mul(d, d) v = ReduceMean(s)"
 
 
@@ -35,9 +37,30 @@ def test_value_and_gradient(body, x, y, gradient):
     numbers = {"zero": 0, "half": 0.5, "one": 1, "six": 6}
     constants = {name: np.float32(number) for name, number in numbers.items()}
     function = as_function(parse(f"g (float[N] x) => (y) {{ {body} }}", **constants))
-    actual, backward = jax.vjp(lambda x: function(x)[0], np.float32(x))
+
+    def total(x):
+        (y,) = function(x)
+        return y.sum(), y
+
+    actual_gradient, actual = jax.jit(jax.grad(total, has_aux=True))(np.float32(x))
     np.testing.assert_allclose(actual, y, 1e-6, 1e-7)
-    np.testing.assert_allclose(backward(np.ones_like(actual))[0], gradient, 1e-6, 1e-7)
+    np.testing.assert_allclose(actual_gradient, gradient, 1e-6, 1e-7)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "one", "result"),
+    [
+        ("float16", lambda x: 1, "float16"),
+        ("float16", lambda x: np.float32(1), "float32"),
+        ("float16", lambda x: ops.CastLike()(np.ones(2, np.float32), x), "float16"),
+        ("uint8", lambda x: 1, "float32"),
+    ],
+)
+def test_a_stable_logarithm_keeps_the_recorded_dtype(dtype, one, result):
+    x = np.array([1, 20], dtype)
+    y = recorded(lambda x: ops.Log()(one(x) - ops.Sigmoid()(x)), x)(x)
+    assert y.dtype == result
+    np.testing.assert_allclose(y, -np.logaddexp(0, [1, 20]), 1e-3)
 
 
 def test_a_recorded_maximum_gives_a_tie_to_its_first_input():
