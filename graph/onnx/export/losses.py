@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ... import ops
+from ...values import is_float
 from .writer import Value, Writer, exports
 
 
@@ -21,28 +22,30 @@ def _cross_entropy(
     end: Any = None,
     denominator: Any = None,
 ) -> Value:
-    logits, labels = w.widened(logits), w.cast(labels, np.int64)
-    logits = logits if op.logit_scale == 1 else op.logit_scale * logits
-    logits = op.softcap * w.Tanh(logits / op.softcap) if op.softcap else logits
-    weights = w.Expand(
-        w.like(1 if token_weights is None else token_weights, logits), w.Shape(labels)
-    )
-    if op.ignore_index is not None:
-        weights = w.Where(w.Equal(labels, op.ignore_index), 0, weights)
+    logits, labels = w.widened(logits), w.value(labels)
+    is_soft = labels.dtype is not None and is_float(labels.dtype)
+    logits = _capped(w, logits if op.logit_scale == 1 else op.logit_scale * logits, op.softcap)
+    shape = w.Shape(logits, end=-1)
+    weights = w.Expand(w.like(1 if token_weights is None else token_weights, logits), shape)
+    if op.ignore_index is not None and not is_soft:
+        weights = w.Where(w.Equal(w.cast(labels, np.int64), op.ignore_index), 0, weights)
     for bound, is_outside in ((start, w.Less), (end, w.GreaterOrEqual)):
         if bound is not None:
-            positions = w.Range(0, w.size(labels, -1), 1)
+            positions = w.Range(0, w.Gather(shape, -1), 1)
             weights = w.Where(is_outside(positions, w.Unsqueeze(bound, [-1])), 0, weights)
-    dropped = w.Equal(weights, 0)
-    labels = w.Where(dropped, 0, labels)
+    dropped, absent = w.Equal(weights, 0), w.Equal(logits, -math.inf)
 
     losses, counts = -w.LogSoftmax(logits), weights
     if class_weights is not None:
-        class_weights = w.like(class_weights, logits)
-        losses, counts = losses * class_weights, weights * w.Gather(class_weights, labels)
-    rows = w.Squeeze(w.GatherElements(losses, w.Unsqueeze(labels, [-1]), axis=-1), [-1])
+        losses *= (class_weights := w.like(class_weights, logits))
+    if is_soft:
+        rows = _row_sums(w, w.Where(absent, 0, w.like(labels, losses) * losses))
+    else:
+        labels = w.Where(dropped, 0, w.cast(labels, np.int64))
+        rows = w.Squeeze(w.GatherElements(losses, w.Unsqueeze(labels, [-1]), axis=-1), [-1])
+        counts = weights if class_weights is None else weights * w.Gather(class_weights, labels)
     if op.label_smoothing:
-        uniform = w.ReduceMean(losses, [-1], keepdims=False)
+        uniform = _row_sums(w, w.Where(absent, 0, losses)) / _row_sums(w, w.like(~absent, losses))
         rows = (1 - op.label_smoothing) * rows + op.label_smoothing * uniform
     if op.z_loss:
         rows += op.z_loss * w.Pow(w.ReduceLogSumExp(logits, [-1], keepdims=False), 2.0)
@@ -132,9 +135,15 @@ def _head(w: Writer, hidden: Value, weight: Any, bias: Any) -> Value:
     return logits if bias is None else logits + w.like(bias, logits)
 
 
+def _capped(w: Writer, logits: Value, softcap: float | None) -> Value:
+    """An absent class stays at minus infinity."""
+    if not softcap:
+        return logits
+    return w.Where(w.Equal(logits, -math.inf), logits, softcap * w.Tanh(logits / softcap))
+
+
 def _log_softmax(w: Writer, logits: Value, softcap: float | None, temperature: Any) -> Value:
-    logits = w.widened(logits)
-    logits = softcap * w.Tanh(logits / softcap) if softcap else logits
+    logits = _capped(w, w.widened(logits), softcap)
     if temperature is not None:
         logits /= w.Unsqueeze(w.like(temperature, logits), [-1])
     return w.LogSoftmax(logits)
@@ -142,8 +151,11 @@ def _log_softmax(w: Writer, logits: Value, softcap: float | None, temperature: A
 
 def _expectation(w: Writer, logs: Value, x: Value) -> Value:
     """The mean of `x` under log-probabilities. An absent class counts for nothing."""
-    terms = w.Where(w.Equal(logs, -math.inf), 0, w.Exp(logs) * x)
-    return w.ReduceSum(terms, [-1], keepdims=False)
+    return _row_sums(w, w.Where(w.Equal(logs, -math.inf), 0, w.Exp(logs) * x))
+
+
+def _row_sums(w: Writer, x: Value) -> Value:
+    return w.ReduceSum(x, [-1], keepdims=False)
 
 
 def _reduced(op: Any, w: Writer, rows: Value, counts: Value, denominator: Any) -> Value:

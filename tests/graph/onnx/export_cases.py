@@ -36,14 +36,19 @@ def _of_rank(rank):
     return [(layer, IMAGES[rank]) for layer in layers]
 
 
-def _loss_with_every_option(reduction):
+# The last class is absent, as in a padded vocabulary.
+PADDED = np.pad(X, [(0, 0), (0, 0), (0, 1)], constant_values=-np.inf)
+SOFT_LABELS = np.pad(np.exp(-X) / np.exp(-X).sum(-1, keepdims=True), [(0, 0), (0, 0), (0, 1)])
+
+
+def _loss_with_every_option(reduction, labels=LABELS):
     def build(logits, labels, weights, start):
         loss = ops.CrossEntropy(
             reduction, label_smoothing=0.1, z_loss=0.01, logit_scale=0.7, softcap=4.0
         )
-        return loss(logits, labels, weights, np.linspace(0.5, 2, 7), start, 3)
+        return loss(logits, labels, weights, np.linspace(0.5, 2, 8), start, 3)
 
-    return build, X, LABELS, np.abs(X[..., 0]), ROWS
+    return build, PADDED, labels, np.abs(X[..., 0]), ROWS
 
 
 def _head(hidden, labels):
@@ -132,6 +137,8 @@ CASES = [
     (ops.CrossEntropy(), X, LABELS),
     (ops.CrossEntropy(), X, np.full_like(LABELS, -100)),
     *map(_loss_with_every_option, ("mean", "sum", "none")),
+    _loss_with_every_option("mean", SOFT_LABELS),
+    (ops.LogProbs(softcap=3), PADDED, LABELS),
     (_head, X, LABELS),
     (_post_training, X, LABELS),
     (lambda rows: ops.LabelEncoder(np.int32([1, 3]), np.float32([0.5, 2]), 7.0)(rows), ROWS),

@@ -18,13 +18,16 @@ from graph import (
 )
 from graph.analysis import all_nodes
 from graph.onnx.export import graphs
-from tests.graph.helpers import KEY, graph_of, normal
+from tests.graph.helpers import graph_of, normal
 from tests.graph.onnx.export_cases import BATCH, CASES, X
 from tests.graph.ops import attention_cases
 from tests.graph.passes.models import decoder
 from tests.support.closeness import assert_close
+from tests.support.covering import exhaustive
 from tests.support.layers import layer_graph, random_checkpoint
 from tests.support.onnx_models import parse, run_onnxruntime
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 
 @pytest.fixture
@@ -32,17 +35,16 @@ def path(tmp_path):
     return tmp_path / "model.onnx"
 
 
-def check(g, path, *feeds):
+def check(g, path, inputs):
     model = g.compile()
     weights = random_checkpoint(model)
     export_onnx(g, weights, {}, path)
     onnx.checker.check_model(path, full_check=True)
-    for inputs in feeds:
-        expected = jax.tree.leaves(model.apply(weights, {}, *inputs)[0])
-        results = run_onnxruntime(path, *inputs)
-        for name, got, want in zip(g.output_names, results, expected, strict=True):
-            assert jax.dtypes.canonicalize_dtype(got.dtype) == want.dtype, name
-            assert_close(got, want, 2e-5, what=name)
+    expected = jax.tree.leaves(model.apply(weights, {}, *inputs)[0])
+    results = run_onnxruntime(path, *inputs)
+    for name, got, want in zip(g.output_names, results, expected, strict=True):
+        assert jax.dtypes.canonicalize_dtype(got.dtype) == want.dtype, name
+        assert_close(got, want, 2e-5, what=name)
 
 
 def with_any_batch(build, *arrays):
@@ -57,10 +59,10 @@ def label(case):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("batch", [BATCH, exhaustive(2)])  # The exporter sees neither.
 @pytest.mark.parametrize("case", CASES, ids=label)
-def test_a_kind_at_two_batch_sizes(case, path):
-    arrays = case[1:]
-    check(with_any_batch(*case), path, arrays, [x[: BATCH - 3] for x in arrays])
+def test_a_kind_with_any_batch(case, batch, path):
+    check(with_any_batch(*case), path, [x[:batch] for x in case[1:]])
 
 
 def test_every_kind_has_a_case_or_a_reason():
@@ -150,7 +152,7 @@ def test_each_node_that_onnx_lacks_is_named_and_the_old_file_stays(path):
     g = graph_of(build, X)
     path.write_text("before")
     with pytest.raises(OnnxError) as error:
-        export_onnx(g, *g.compile().init(KEY), path)
+        export_onnx(g, random_checkpoint(g.compile()), {}, path)
     assert error.value.problems == (
         "node 'mine' (Custom): it is a Python function",
         "node 'subclass' (Doubled): ONNX has no operator for it",
@@ -164,4 +166,4 @@ def test_weights_that_do_not_fit_are_refused(path):
     with pytest.raises(OnnxError, match=r"layer\.bias is missing"):
         export_onnx(g, {"layer.weight": normal(3, 7)}, {}, path)
     with pytest.raises(OnnxError, match="export the graph that lora returned"):
-        export_onnx(g, *lora(g, "layer", rank=1).compile().init(KEY), path)
+        export_onnx(g, random_checkpoint(lora(g, "layer", rank=1).compile()), {}, path)
