@@ -42,7 +42,7 @@ def save_onnx(
     """
     file = read_model(source)
     tensors = stored_tensors(file.model)
-    weights = {name: np.asarray(weight) for name, weight in {**params, **state}.items()}
+    weights = {name: np.asarray(weight) for name, weight in {**state, **params}.items()}
     copies = _copies(file, tensors, weights) if tie and not file.problems else {}
     problems = file.problems or [
         problem

@@ -42,6 +42,12 @@ def source(request, tmp_path):
     return path
 
 
+def test_a_weight_in_both_dicts_comes_from_params_as_in_apply(tmp_path):
+    source, ones = parse("g (float[2] x) => (y) { y = Mul(x, w) }", w=X[0, :2]), np.ones(2, "f")
+    save_onnx(source, {"w": 2 * ones}, {"w": ones}, tmp_path / "model.onnx")
+    assert_same(run_onnxruntime(tmp_path / "model.onnx", ones), [2 * ones])
+
+
 def test_onnxruntime_gives_the_trained_outputs(source, tmp_path):
     params, state, expected = trained(source)
     assert set(params) == {"scale", "bias", "w", "w#2"}
@@ -66,10 +72,10 @@ def test_wrong_weights_are_all_listed_and_nothing_is_written(source):
     with pytest.raises(OnnxError) as caught:
         save_onnx(source, params, {"mean": np.full(100, 1e100)}, source)
     assert caught.value.problems == (
+        "'mean' has values too large for the model's float32",
         "'scale' has shape (3,), but the model's has (100,)",
         "the model has no initializer 'other'",
         "'bias' is int64, but the model's is float32",
-        "'mean' has values too large for the model's float32",
     )
     assert contents(source.parent) == before
 
