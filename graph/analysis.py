@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from .ir import Graph, Node
 
 
-def live_nodes(graph: Graph) -> list[Node]:
-    """The nodes that the outputs depend on, producers first."""
+def live_nodes(graph: Graph, keep: Sequence[Node] = ()) -> list[Node]:
+    """The nodes that the outputs and `keep` depend on, producers first."""
     order = graph.topological_sort()
-    live = {edge.node for edge in graph.outputs}
+    live = {edge.node for edge in graph.outputs} | {node.index for node in keep}
     for index in reversed(order):
         if index in live:
             live.update(graph.nodes[index].producers)
@@ -54,7 +54,7 @@ def wanted_static(nodes: Sequence[Node]) -> set[int]:
     for node in reversed(nodes):
         wanted.update(edge.node for edge in edges_with_role(node, Role.STATIC, Role.MAYBE_STATIC))
         if node.index in wanted:
-            wanted.update(_value_producers(node))
+            wanted.update(value_producers(node))
     return wanted
 
 
@@ -64,7 +64,7 @@ def shape_deciding(graph: Graph) -> set[int]:
     foldable: set[int] = set()
     for node in nodes:
         can_fold = node.op.folds or isinstance(node.op, (Input, Parameter))
-        if can_fold and foldable.issuperset(_value_producers(node)):
+        if can_fold and foldable.issuperset(value_producers(node)):
             foldable.add(node.index)
     needed: set[int] = set()
     for node in reversed(nodes):
@@ -73,7 +73,7 @@ def shape_deciding(graph: Graph) -> set[int]:
             inner = shape_deciding(body)
             needed.update(outer.node for outer, index in body.captures.items() if index in inner)
         if node.index in needed and node.index in foldable:
-            needed.update(_value_producers(node))
+            needed.update(value_producers(node))
     return needed & foldable
 
 
@@ -86,11 +86,11 @@ def angle_products(graph: Graph) -> set[int]:
         if is_angle and node.op.product_inputs:
             products.add(node.index)
         if node.op.product_inputs or not (is_angle or node.op.onnx_name in ("Sin", "Cos")):
-            other_uses.update(_value_producers(node))
+            other_uses.update(value_producers(node))
     return products
 
 
-def _value_producers(node: Node) -> list[int]:
+def value_producers(node: Node) -> list[int]:
     """The producers whose values a node reads, and not just their shapes."""
     shape_only = edges_with_role(node, Role.SHAPE_ONLY)
     return [edge.node for edge in node.inputs if edge and edge not in shape_only]

@@ -185,11 +185,10 @@ class Graph:
         arguments, tied = _checked_arguments(op, full_name, inputs), weights or {}
         if absent := [local for local, tensor in tied.items() if tensor is None]:
             raise TypeError(f"{full_name}: the weight {absent[0]!r} is tied to None.")
-        captured = [Tensor(g.parent or g, edge) for g in _subgraphs(op) for edge in g.captures]
         if weight_names is None:
             weight_names = self._name_weights(op, full_name, tied)
-        values, start = [*arguments, *tied.values(), *captured], len(self.nodes)
-        edges = tuple(None if value is None else self._edge(value) for value in values)
+        start = len(self.nodes)
+        edges = self._input_edges(op, [*arguments, *tied.values()])
         node = Node(
             op=op,
             name=full_name,
@@ -210,10 +209,19 @@ class Graph:
                     self._types.pop(self.nodes.pop().index, None)
                 raise
             node = dataclasses.replace(node, num_outputs=len(types) if types else 1)
-        self._append(node, types)
+            if types is not None:
+                self._types[node.index] = types
         self._counts[counted] += name is None
-        results = tuple(Tensor(self, Edge(node.index, i)) for i in range(node.num_outputs))
-        return results[0] if len(results) == 1 else results
+        return self._append(node)
+
+    def add_copy(self, node: Node, op: Op, inputs: Sequence[Any]) -> Any:
+        """`add_node` for a pass, without the checks that `node` has passed in its own graph.
+
+        `op` is the node's, perhaps with new subgraphs. `inputs` leaves out what they capture.
+        """
+        edges = self._input_edges(op, inputs)
+        same = node.num_arguments, node.num_outputs, node.weight_names, node.tied
+        return self._append(Node(op, node.name, edges, *same, self, len(self.nodes)))
 
     def subgraph(self) -> "Graph":
         """A new graph for an op of this one to hold. It may use this graph's tensors."""
@@ -255,6 +263,10 @@ class Graph:
         """Whether the current scope has a node or a scope called `name`."""
         return self.qualified(name) in self._names
 
+    def _input_edges(self, op: Op, values: Sequence[Any]) -> tuple[Edge | None, ...]:
+        captured = [Tensor(g.parent or g, edge) for g in _subgraphs(op) for edge in g.captures]
+        return tuple([None if x is None else self._edge(x) for x in (*values, *captured)])
+
     def _edge(self, value: Any) -> Edge:
         if isinstance(value, Edge):
             is_node = 0 <= value.node < len(self.nodes)
@@ -288,14 +300,16 @@ class Graph:
             raise ValueError(f"{name}: two inputs have this name.")
         return names
 
-    def _append(self, node: Node, types: tuple[Any, ...] | None) -> None:
+    def _append(self, node: Node) -> Any:
+        """Returns the node's result, or a tuple of them."""
         self.nodes.append(node)
         self._names.add(node.name)
         if node.weight_names:
             self._weight_owners.add(node.name)
             self._weight_names.update(node.weight_names.values())
-        if types is not None:
-            self._types[node.index] = types
+        if node.num_outputs == 1:
+            return Tensor(self, Edge(node.index))
+        return tuple(Tensor(self, Edge(node.index, i)) for i in range(node.num_outputs))
 
     # Reading
 
@@ -328,6 +342,8 @@ class Graph:
 
     def topological_sort(self) -> list[int]:
         """Node indices, producers first, and otherwise in the order of recording."""
+        if all(not edge or edge.node < i for i, n in enumerate(self.nodes) for edge in n.inputs):
+            return list(range(len(self.nodes)))  # As recording leaves them.
         return sort_topologically([n.producers for n in self.nodes], [n.name for n in self.nodes])
 
     def result_types(self, index: int) -> tuple[Any, ...]:

@@ -329,7 +329,7 @@ class Op:
 
     def settings(self) -> dict[str, Any]:
         """The fields by name."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: getattr(self, name) for name in self.field_types()}
 
     @functools.cached_property
     def _bits(self) -> Any:

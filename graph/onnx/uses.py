@@ -2,14 +2,14 @@
 
 import collections
 import enum
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
 from .. import ops
-from ..analysis import edges_with_role, shape_deciding
+from ..analysis import outer_tensor, shape_deciding, value_producers
 from ..ir import Graph, Node
 from ..op import Role
-from ..tensor import Edge
+from ..tensor import Edge, Tensor
 from ..values import is_float
 
 # Exporters put these between a tensor and the node that reads it.
@@ -103,10 +103,8 @@ class Uses:
             is_integer = node.op.dtype is not None and not is_float(node.op.dtype)
             return Upstream.INTEGERS if is_integer else Upstream.FLOAT_INPUT
         found = Upstream.INTEGERS if node.op.onnx_name == "Range" else Upstream.NOTHING
-        shape_only = edges_with_role(node, Role.SHAPE_ONLY)
-        for edge in node.inputs:
-            if edge and edge not in shape_only:
-                found |= self.upstream[node.graph.nodes[edge.node]]
+        for index in value_producers(node):
+            found |= self.upstream[node.graph.nodes[index]]
         return found | Upstream.LAYER if _is_layer(node) else found
 
     def _find_frequencies(self) -> None:
@@ -115,7 +113,7 @@ class Uses:
         seen: set[Node] = set()
         while pending:
             node, angle = pending.pop()
-            for source in set(_producers(node)) - seen:
+            for source in {_outer(node.graph, edge) for edge in node.inputs if edge} - seen:
                 seen.add(source)
                 if isinstance(source.op, ops.Parameter | ops.Constant):
                     self.frequencies[source] = angle
@@ -137,16 +135,8 @@ def _passes_on(node: Node, kinds: Collection[str]) -> bool:
     return node.op.onnx_name in kinds and not (is_rounding and kinds is _CARRIES)
 
 
-def _producers(node: Node) -> Iterator[Node]:
-    return (_outer(node.graph, edge) for edge in node.inputs if edge)
-
-
 def _outer(graph: Graph, edge: Edge) -> Node:
-    while graph.parent and isinstance(graph.nodes[edge.node].op, ops.Input):
-        if not (outer := [x for x, index in graph.captures.items() if index == edge.node]):
-            break
-        graph, edge = graph.parent, outer[0]
-    return graph.nodes[edge.node]
+    return outer_tensor(Tensor(graph, edge)).node
 
 
 def _is_norm(node: Node) -> bool:

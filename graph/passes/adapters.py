@@ -19,7 +19,7 @@ from ..signature import completed, weight_problems
 from ..tensor import Tensor
 from ..values import is_float
 from .naming import compile_pattern, listing
-from .rewriter import Replacement, Rewriter, rewrite
+from .rewriter import Replacement, Rewriter, require_graph, rewrite
 
 # These stand between a stored matrix and the product that reads it.
 _PASS_THROUGH = (ops.Cast, ops.CastLike, ops.DequantizeLinear, ops.Identity, ops.Transpose)
@@ -55,6 +55,7 @@ def lora(
         rank: The inner size of each adapter.
         alpha: By default `rank`, which leaves the update unscaled.
     """
+    require_graph(graph)
     pattern = compile_pattern("lora: targets", targets)
     if isinstance(rank, bool) or not isinstance(rank, numbers.Integral) or rank < 1:
         raise ValueError(f"lora: rank must be a positive int, got {rank!r}.")

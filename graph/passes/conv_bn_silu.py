@@ -8,16 +8,22 @@ from .. import ops
 from ..ir import Graph, Node
 from .rewriter import Replacement, Rewriter, rewrite
 
-_fusion_of = functools.lru_cache(ops.Conv2dBnSilu.of)
-
 
 def fuse_conv_bn_silu(graph: Graph) -> Graph:
     fused = rewrite(graph, _fuse)
-    kept = fused.weights()
-    for name, weight in graph.weights().items():
-        if name not in kept:  # A norm's count of batches is not read, but stays in the checkpoint.
-            fused.add_node(ops.Parameter(weight), name=name)
+    kept = {name for node in fused.nodes for name in node.weight_names.values()}
+    for node in graph.nodes:
+        for name in node.weight_names.values():
+            if name not in kept:  # A norm's count of batches is unread, but stays in checkpoints.
+                fused.add_node(ops.Parameter(node.weights()[name]), name=name)
     return fused
+
+
+@functools.lru_cache
+def _fusion_of(conv: ops.Conv2d, bn: ops.BatchNorm2d) -> tuple[ops.Conv2dBnSilu, list[str]]:
+    """The fused op, and the names of its weights."""
+    op = ops.Conv2dBnSilu.of(conv, bn)
+    return op, list(op.weights())
 
 
 def _fuse(rewriter: Rewriter, silu: Node) -> Replacement | None:
@@ -30,15 +36,15 @@ def _fuse(rewriter: Rewriter, silu: Node) -> Replacement | None:
     ):
         return None
     rewriter.drop(conv, bn)
-    op = _fusion_of(conv.op, bn.op)
+    op, weights = _fusion_of(conv.op, bn.op)
     names = _under("conv", conv.weight_names) | _under("bn", bn.weight_names)
     tied = _under("conv", conv.tied_edges) | _under("bn", bn.tied_edges)
     return lambda: rewriter.add(
         op,
         conv.name,
         rewriter.value(conv.inputs[0]),
-        weights={local: rewriter.value(tied[local]) for local in op.weights() if local in tied},
-        weight_names={local: names[local] for local in op.weights() if local in names},
+        weights={local: rewriter.value(tied[local]) for local in weights if local in tied},
+        weight_names={local: names[local] for local in weights if local in names},
     )
 
 

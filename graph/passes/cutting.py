@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..ir import Graph, Node
 from ..sources import Input
 from ..tensor import Edge, Tensor
-from .rewriter import Rewriter
+from .rewriter import Rewriter, require_graph
 
 Values = str | Tensor | Sequence[str | Tensor]
 
@@ -21,8 +21,7 @@ def cut(graph: Graph, outputs: Values, inputs: Values | None = None) -> Graph:
         inputs: The values that become the inputs, in order. By default, those of the graph's own
             inputs that `outputs` depend on.
     """
-    if not isinstance(graph, Graph):
-        raise TypeError(f"cut: expected a graph, got {graph!r}.")
+    require_graph(graph)
     if not (ends := _named(graph, outputs)):
         raise ValueError("cut: needs at least one output.")
     starts = {edge: name for name, edge in _named(graph, () if inputs is None else inputs)}

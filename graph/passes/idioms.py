@@ -1,16 +1,19 @@
 """Finds spelled-out attention, and heads that feed a cross-entropy indirectly."""
 
 import collections
+import functools
 from collections.abc import Callable, Sequence
 
+import jax
+
 from .. import ops
-from ..analysis import edges_with_role, live_nodes
+from ..analysis import live_nodes, value_producers
 from ..ir import Graph, Node
-from ..op import Role
+from ..op import Context, Op, Value
 from ..ops.attention.spelled_out import SpelledOutAttention
 from ..ops.head_loss import HeadLoss
-from ..ops.idioms import Idiom
-from ..tensor import Edge
+from ..ops.idioms import Idiom, Step, require
+from ..tensor import Edge, Tensor
 from ..values import is_float
 from .rewriter import Replacement, Rewriter
 
@@ -22,8 +25,17 @@ _ON_SCORES = _ARITHMETIC | _COPIES | {ops.Where: (1, 2)}
 _ON_PROBABILITIES = _COPIES | {ops.Where: (2,), ops.Dropout: (0,), ops.Identity: (0,)}
 _REARRANGING = ops.Identity, ops.OnnxFlatten, ops.Slice, ops.Squeeze, ops.Transpose, ops.Unsqueeze
 _ON_LOGITS = _ARITHMETIC | _COPIES | dict.fromkeys((*_REARRANGING, ops.LowRankUpdate), (0,))
-_HEADS = ops.MatMul(), ops.Gemm(), ops.Gemm(trans_b=True)
+HEADS = ops.MatMul(), ops.Gemm(), ops.Gemm(trans_b=True)
 _LONGEST_PATH = 12
+
+
+class LinearHeadLoss(HeadLoss):
+    """A `HeadLoss` that starts at a `Linear`."""
+
+    def lean(self, steps: list[Step], context: Context) -> Value:
+        # A weight that explicit mesh axes split can't be joined to an adapter or a whole bias.
+        require(not any(jax.typeof(steps[0].operands[1]).sharding.spec))
+        return super().lean(steps, context)
 
 
 class IdiomFinder:
@@ -35,11 +47,10 @@ class IdiomFinder:
         self.users: dict[int, set[Node]] = collections.defaultdict(set)
         self.readers: dict[int, set[Node]] = collections.defaultdict(set)
         for node in live_nodes(self.graph):
-            shape_only = edges_with_role(node, Role.SHAPE_ONLY)
-            for edge in filter(None, node.inputs):
-                self.users[edge.node].add(node)
-                if edge not in shape_only:
-                    self.readers[edge.node].add(node)
+            for index in node.producers:
+                self.users[index].add(node)
+            for index in value_producers(node):
+                self.readers[index].add(node)
         self.outputs = {edge.node for edge in self.graph.outputs}
 
     def attention(self, product: Node) -> Replacement | None:
@@ -66,12 +77,13 @@ class IdiomFinder:
         last = [loss]
         if isinstance(loss.op, ops.NegativeLogLikelihoodLoss):
             last = self._path(loss, 0, _ON_LOGITS, lambda x: type(x.op) is ops.LogSoftmax)
-        path = last and self._path(last[0], 0, _ON_LOGITS, lambda x: x.op in _HEADS)
+        path = last and self._path(last[0], 0, _ON_LOGITS, _is_head)
         # An exported model returns its logits too. XLA drops them if the caller does.
         is_output = any(node.index in self.outputs for node in path[:-1])
         if not path or loss.num_outputs > 1 or (is_output and not self.graph.lazy):
             return None
-        return self._replace(HeadLoss, [], [*path, *last[1:]])
+        kind = LinearHeadLoss if type(path[0].op) is ops.Linear else HeadLoss
+        return self._replace(kind, [], [*path, *last[1:]])
 
     def _producer(self, node: Node, position: int) -> Node:
         edge = node.inputs[position]
@@ -113,19 +125,37 @@ class IdiomFinder:
         sources = (x for node in (*aside, *path) for x in _sources(self.graph, node))
         numbers = [x for x in sources if isinstance(x.op, ops.Constant) and x.op.weak]
         members = list(dict.fromkeys([*numbers, *aside, *path]))
+        member_ops, operands = zip(*map(_as_member, members), strict=True)
         results = [Edge(node.index) for node in members]
-        read = dict.fromkeys(edge for node in members for edge in node.inputs if edge)
-        inputs = [edge for edge in read if edge not in results]
-        wires = {edge: wire for wire, edge in enumerate([*inputs, *results])}
-        wiring = tuple(tuple(wires[e] if e else -1 for e in node.inputs) for node in members)
-        op = kind(tuple(node.op for node in members), wiring, len(members) - len(path))
+        inputs = list(dict.fromkeys(x for xs in operands for x in xs if x and x not in results))
+        wires = {x: wire for wire, x in enumerate([*inputs, *results])}
+        wiring = tuple(tuple(wires[x] if x else -1 for x in xs) for xs in operands)
+        op = kind(member_ops, wiring, len(members) - len(path))
         # A node stays if its shape is read, which costs nothing, or it is an output.
         unused = {path[-1]}
         for node in reversed(path[:-1]):
             if self.users[node.index] <= unused and node.index not in self.outputs:
                 unused.add(node)
                 self.rewriter.drop(node)
-        return lambda: self.rewriter.add(op, path[-1].name, *map(self.rewriter.value, inputs))
+        value = functools.partial(self._value, path[0])
+        return lambda: self.rewriter.add(op, path[-1].name, *map(value, inputs))
+
+    def _value(self, head: Node, operand: Edge | str) -> Tensor:
+        if isinstance(operand, Edge):
+            return self.rewriter.value(operand)
+        weight, x = self.rewriter.weight(head, operand), self.rewriter.value(head.inputs[0])
+        return self.rewriter.add(ops.CastLike(), head.name, weight, x)
+
+
+def _is_head(node: Node) -> bool:
+    return node.op in HEADS or (type(node.op) is ops.Linear and node.dtype is not None)
+
+
+def _as_member(node: Node) -> tuple[Op, Sequence[Edge | str | None]]:
+    """An idiom owns no weights, so a `Linear` becomes a `Gemm` that takes them as inputs."""
+    if type(node.op) is ops.Linear:
+        return ops.Gemm(trans_b=True), [node.inputs[0], *node.op.weights()]
+    return node.op, node.inputs
 
 
 def _sources(graph: Graph, node: Node) -> list[Node]:

@@ -6,7 +6,7 @@ from .. import ops
 from ..ir import Graph, Node
 from ..tensor import Tensor
 from ..values import is_float
-from .idioms import IdiomFinder
+from .idioms import HEADS, IdiomFinder
 from .rewriter import Replacement, Rewriter, rewrite
 from .singular_points import settle_singular_point
 from .straight_through import Twins
@@ -89,7 +89,7 @@ def _is_affine(head: Node) -> bool:
     """Whether a `MatMul` or `Gemm` is a product of floats with a matrix, plus at most a vector."""
     hidden, weight, *bias = (Tensor(head.graph, edge) for edge in head.inputs if edge)
     return (
-        head.op in (ops.MatMul(), ops.Gemm(), ops.Gemm(trans_b=True))
+        head.op in HEADS
         and weight.ndim == 2
         and all(x.dtype is not None and is_float(x.dtype) for x in (hidden, weight, *bias))
         and all(head.shape and x.shape == head.shape[-1:] for x in bias)

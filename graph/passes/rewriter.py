@@ -1,6 +1,6 @@
 """The one way to change a graph: record it again, with some nodes replaced.
 
-Every node goes through `add_node`, so the new graph derives its own types, when they are read.
+No type is copied, so the new graph derives its own, when they are read.
 """
 
 import collections
@@ -28,9 +28,13 @@ def rewrite(graph: Graph, rule: Rule, *, prune: bool = False) -> Graph:
     function that records its replacement. Those functions then run, producers first.
     `prune` drops the nodes that no output depends on, except for inputs.
     """
+    require_graph(graph)
+    return Rewriter(graph, rule, prune, graph.parent).run()
+
+
+def require_graph(graph: Graph) -> None:
     if not isinstance(graph, Graph):
         raise TypeError(f"A pass takes a graph, before it is compiled, but got {graph!r}.")
-    return Rewriter(graph, rule, prune, graph.parent).run()
 
 
 def with_policy(graph: Graph, **changes: Any) -> Graph:
@@ -93,39 +97,31 @@ class Rewriter:
         weight = node.op.weights()[local]
         if node.dtype == "float64":  # A float32 parameter would round what the layer reads whole.
             weight = dataclasses.replace(weight, dtype=node.dtype)
-        return self.add(Parameter(weight), node.weight_names[local])
+        name = node.weight_names[local]  # Given twice, since the node may stay and own it too.
+        return self.add(Parameter(weight), name, weight_names={"": name})
 
     def copy(self, node: Node, inputs: Iterable[Any] | None = None) -> Any:
         """Records `node` again, on other `inputs` if given: one for each of `node.inputs`."""
         if node.index in self._captured:
             return self.target.capture(self._captured[node.index])
-        values = iter(map(self.value, node.inputs) if inputs is None else inputs)
-        arguments = [next(values) for _ in range(node.num_arguments)]
-        tied = {local: next(values) for local in node.tied}
-        bodies = {}
+        values = list(map(self.value, node.inputs) if inputs is None else inputs)
+        own = node.num_arguments + len(node.tied)
+        captured, bodies = iter(values[own:]), {}
         for field, body in vars(node.op).items():
             if isinstance(body, Graph):
                 inner = Rewriter(body, self._rule, self._prune, self.target)
-                inner._captured = {index: next(values) for index in body.captures.values()}
+                inner._captured = {index: next(captured) for index in body.captures.values()}
                 bodies[field] = inner.run()
-        return self.target.add_node(
-            dataclasses.replace(node.op, **bodies) if bodies else node.op,
-            arguments,
-            name=node.name,
-            weights=tied,
-            num_outputs=node.num_outputs,
-            weight_names=node.weight_names,
-        )
+        op = dataclasses.replace(node.op, **bodies) if bodies else node.op
+        return self.target.add_copy(node, op, values[:own])
 
     # Driving
 
     def run(self) -> Graph:
-        nodes = [self.source.nodes[index] for index in self.source.topological_sort()]
-        if self._prune:
-            kept = {*self.source.inputs, *live_nodes(self.source)}
-            nodes = [node for node in nodes if node in kept]
-        self._uses.update(edge.node for edge in self.source.outputs)
-        self._uses.update(index for node in nodes for index in node.producers)
+        source = self.source
+        nodes = live_nodes(source, keep=source.inputs if self._prune else source.nodes)
+        self._uses.update(edge.node for edge in source.outputs)
+        self._uses.update(edge.node for node in nodes for edge in node.inputs if edge)
         replacements = {
             node.index: self._rule(self, node)
             for node in reversed(nodes)

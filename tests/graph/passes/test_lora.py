@@ -14,16 +14,24 @@ from graph.op import LinearMap
 from tests.graph.helpers import KEY, graph_of, normal
 from tests.graph.passes.models import decoder, equations, product_types, resnet
 from tests.support.closeness import assert_close
+from tests.support.covering import slow
 from tests.support.layers import layer_graph, random_checkpoint
 from tests.support.onnx_models import parse
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 X, W = normal(3, 4), normal(4, 5, seed=1)
 
 
 def trained(model):
     """Weights as after training: no adapter is zero."""
-    params, state = model.init(KEY)
-    return {name: normal(*x.shape, seed=i) for i, (name, x) in enumerate(params.items())}, state
+    params, state = {}, {}
+    for seed, (name, weight) in enumerate(model.weights.items()):
+        if not weight.tie:  # A file's weights stay; drawing the others with NumPy compiles nothing.
+            is_stored = isinstance(weight.init, np.ndarray)
+            value = weight.init if is_stored else normal(*weight.shape, seed=seed)
+            (params if weight.trainable else state)[name] = value
+    return params, state
 
 
 def test_a_layer_gets_the_scaled_update_and_its_gradients():
@@ -37,7 +45,7 @@ def test_a_layer_gets_the_scaled_update_and_its_gradients():
     assert_close(y, X @ (state["layer.weight"] + 3 * b @ a).T + state["layer.bias"])
     change = 3 * np.ones((5, 3)) @ X
     assert_close(pullback(jnp.ones_like(y)), [b.T @ change, change @ a.T])
-    assert list(g.compile().init(KEY)[0]) == list(state)
+    assert list(jax.eval_shape(g.compile().init, KEY)[0]) == sorted(state)
 
 
 def test_a_decoder_starts_equal_and_merges():
@@ -61,6 +69,41 @@ def test_the_merged_matrix_is_never_formed():
         x.aval.shape for e in equations(g, [X]) if e.primitive.name != "jit" for x in e.outvars
     }
     assert (2, 4) in shapes and not shapes & {(4, 5), (5, 4)}
+
+
+@pytest.mark.parametrize("dtype", ["float32", slow("bfloat16")])
+def test_an_adapted_head_fuses_with_its_loss(dtype, monkeypatch):
+    labels, fused, keywords = np.int32([4, 0, 2]), [], ops.LinearCrossEntropy.keywords
+    monkeypatch.setattr(
+        ops.LinearCrossEntropy, "keywords", lambda *xs: fused.append(xs[0]) or keywords(*xs)
+    )
+
+    def build(x, labels):
+        return ops.CrossEntropy("sum")(ops.Linear(4, 5)(x.astype(dtype), name="head"), labels)
+
+    model = lora(graph_of(build, X, labels), "head", rank=2, alpha=1).compile()
+    params, state = trained(model)
+    step = jax.jit(jax.value_and_grad(lambda params: model.apply(params, state, X, labels)[0]))
+    loss, gradients = step(params)
+    assert [op.compute_dtype for op in fused] == [dtype]
+    (a, b), (weight, bias) = params.values(), state.values()
+    probabilities = np.exp(X @ (weight + b @ a / 2).T + bias)
+    probabilities /= probabilities.sum(1, keepdims=True)
+    change = (probabilities - np.eye(5)[labels]).T @ X / 2
+    expected = -np.log(probabilities[range(3), labels]).sum(), b.T @ change, change @ a.T
+    assert_close((loss, gradients), expected, 1e-5 if dtype == "float32" else 0.03)
+
+
+@pytest.mark.parametrize("spec", [jax.P(), jax.P("model"), jax.P(None, "model")], ids=str)
+def test_an_adapted_head_takes_an_explicitly_sharded_weight(spec):
+    labels = np.int32([4, 0, 2])
+    g = graph_of(lambda x, y: ops.CrossEntropy()(ops.Linear(4, 8)(x, name="head"), y), X, labels)
+    model = lora(g, "head", rank=2).compile()
+    params, state = trained(model)
+    with jax.set_mesh(jax.make_mesh((4,), ("model",), (jax.sharding.AxisType.Explicit,))):
+        state["head.weight"] = jax.device_put(state["head.weight"], spec)
+        gradients = jax.eval_shape(jax.grad(lambda p: model.apply(p, state, X, labels)[0]), params)
+    assert [x.shape for x in gradients.values()] == [(2, 4), (8, 2)]
 
 
 def test_frozen_weights_keep_their_type_and_statistics_stay_in_state():
@@ -138,7 +181,7 @@ def test_a_head_that_is_tied_to_an_embedding_is_not_merged():
     g.output(ops.Embedding(5, 4)(g.input("int32", (3,)), weights={"weight": table}) @ table.T)
     adapted = lora(g, "table", rank=1)
     with pytest.raises(ValueError, match="table has other readers"):
-        merge_lora(adapted, *adapted.compile().init(KEY))
+        merge_lora(adapted, *trained(adapted.compile()))
 
 
 def test_the_passes_commute():
@@ -166,6 +209,8 @@ def test_bad_arguments():
             lora(g, "fc", **options)
     with pytest.raises(TypeError, match="one regular expression"):
         lora(g, ["fc"], rank=2)
+    with pytest.raises(TypeError, match="before it is compiled"):
+        lora(g.compile(), "fc", rank=2)
     adapted = lora(g, "fc", rank=2)
     with pytest.raises(ValueError, match=r"fc\.weight has an adapter already"):
         lora(adapted, "fc", rank=2)
