@@ -107,6 +107,8 @@ class Model:
 
         With a `key`, the adapters of `lora` that the dict lacks start as in `init`.
         """
+        if not isinstance(checkpoint, Mapping):
+            raise TypeError(f"load: expected one flat dict, got {type(checkpoint).__name__}.")
         arrays = {name: _as_array(checkpoint[name]) for name in self.weights if name in checkpoint}
         if key is not None and self._weight_owners:
             for name in sorted(adapter_names(self._weight_owners[0].graph) - arrays.keys()):
@@ -148,14 +150,14 @@ class Model:
             raise TypeError("apply: training must be a Python bool; make it static under jit.")
         context = self._context(bool(training), key)
         # Exporters reuse a name for sizes that may differ, so a lazy graph checks only on failure.
-        values = self._input_values(inputs, names_bind=not self._is_lazy) | self._constants()
+        values = self._input_values(inputs, match_names=not self._is_lazy) | self._constants()
         weights = {**self._defaults, **state, **params}
         evaluation = Evaluation(self._schedule, context, weights, values)
         try:
             self._run(evaluation)
         except NodeError as error:
             try:
-                self._input_values(inputs, names_bind=True)
+                self._input_values(inputs, match_names=True)
             except ValueError as mismatch:
                 raise NodeError(f"{error} {mismatch}") from None
             raise
@@ -173,12 +175,12 @@ class Model:
         params = {name: x for name, x in arrays.items() if self.weights[name].trainable}
         return params, {name: x for name, x in arrays.items() if name not in params}
 
-    def _input_values(self, inputs: tuple[Any, ...], names_bind: bool) -> dict[Edge, Value]:
-        """`names_bind` refuses inputs that give different sizes to one named dimension."""
+    def _input_values(self, inputs: tuple[Any, ...], match_names: bool) -> dict[Edge, Value]:
+        """`match_names` refuses inputs that give different sizes to one named dimension."""
         values, sizes = {}, dict[str, Any]()
         given = ordered_inputs(self.input_names, inputs)
         for (node, declared), value in zip(self._inputs, given, strict=True):
-            value = checked_input(node.name, declared, value, sizes if names_bind else {})
+            value = checked_input(node.name, declared, value, sizes if match_names else {})
             can_be_static = (
                 node.index in self._shape_deciding
                 and not isinstance(value, jax.core.Tracer | list | None)
@@ -227,9 +229,9 @@ class Model:
             for edge, value in evaluation.values.items()
             if not any(map(is_string, jax.tree.leaves(value)))
         }
-        arrays = evaluation.weights, evaluation.updates, _freeze(numbers)
+        arrays = evaluation.weights, evaluation.updates, _wrap_static(numbers)
         key, training = evaluation.context.model_key, evaluation.context.training
-        stop, values, updates = _thaw(self._segment(*arrays, key, start, training))
+        stop, values, updates = _unwrap_static(self._segment(*arrays, key, start, training))
         evaluation.values.update(values)
         evaluation.updates.update(updates)
         return stop
@@ -238,7 +240,7 @@ class Model:
         self,
         weights: Weights,
         updates: Weights,
-        frozen: Any,
+        given: Any,
         key: Array | None,
         start: int,
         training: bool,
@@ -248,7 +250,7 @@ class Model:
         context = self._context(training, key)
         if self._is_lazy and context.compute_dtype is None and not start:
             warn_if_widened(self.graph.weights(), weights)
-        evaluation = Evaluation(self._schedule, context, weights, _thaw(frozen), updates)
+        evaluation = Evaluation(self._schedule, context, weights, _unwrap_static(given), updates)
         # Under the user's `jit` large constants are literals, which XLA takes seconds to fold.
         for edge in self._constants():
             if isinstance(value := evaluation.values.get(edge), jax.Array):
@@ -258,8 +260,9 @@ class Model:
         recomputes = self.graph.policy.recompute and implementation != "interpret"
         run = run_in_blocks if recomputes else Evaluation.run
         stop = run(evaluation, start)
-        produced = {edge: value for edge, value in evaluation.values.items() if edge not in frozen}
-        return _freeze((stop, self._schedule.still_needed(produced, stop), evaluation.updates))
+        produced = {edge: value for edge, value in evaluation.values.items() if edge not in given}
+        needed = self._schedule.still_needed(produced, stop)
+        return _wrap_static((stop, needed, evaluation.updates))
 
 
 def _fetch_or_run(evaluation: Evaluation, node: Node) -> bool:
@@ -287,22 +290,22 @@ def _is_integer(value: Value) -> bool:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Frozen:
+class _Static:
     """A static value on its way into or out of `jit`, as part of the cache's key."""
 
     key: Any
     value: Value = dataclasses.field(compare=False)
 
 
-def _freeze(tree: Any) -> Any:
-    return jax.tree.map(lambda x: _Frozen(bits(x), x) if is_static(x) else x, tree)
+def _wrap_static(tree: Any) -> Any:
+    return jax.tree.map(lambda x: _Static(bits(x), x) if is_static(x) else x, tree)
 
 
-def _thaw(tree: Any) -> Any:
-    def is_frozen(x: Any) -> bool:
-        return isinstance(x, _Frozen)
+def _unwrap_static(tree: Any) -> Any:
+    def is_wrapped(x: Any) -> bool:
+        return isinstance(x, _Static)
 
-    return jax.tree.map(lambda x: x.value if is_frozen(x) else x, tree, is_leaf=is_frozen)
+    return jax.tree.map(lambda x: x.value if is_wrapped(x) else x, tree, is_leaf=is_wrapped)
 
 
 def _initial(name: str, weight: Weight, key: Array | None) -> Array:

@@ -51,6 +51,8 @@ def generate(
         top_k: Samples among only this many of the likeliest tokens.
         key: A JAX random key.
     """
+    if not isinstance(model, Model):
+        raise TypeError(f"generate: expected the result of g.compile(), got {model!r}.")
     decoder = _Decoder(model, params, state)
     rows = [np.asarray(prompt) for prompt in prompts]
     if not rows or any(x.ndim != 1 or not x.size or x.dtype.kind not in "iu" for x in rows):

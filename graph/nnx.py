@@ -18,9 +18,9 @@ __all__ = ["Module"]
 class Module(nnx.Module):
     """Holds a model's weights, by name, as `nnx.Param` in `params` and `nnx.BatchStat` in `state`.
 
-    They come from `checkpoint` if there is one, else from the `params` stream of `rngs`. Random ops
-    draw from its `dropout` stream. Like Flax's own layers it starts in training mode; `train()` and
-    `eval()` switch.
+    They come from `checkpoint` if there is one. Without it, and for adapters that it lacks, they
+    come from the `params` stream of `rngs`. Random ops draw from its `dropout` stream. Like Flax's
+    own layers it starts in training mode; `train()` and `eval()` switch.
     """
 
     def __init__(
@@ -37,7 +37,9 @@ class Module(nnx.Module):
         if checkpoint is None:
             params, state = model.init(None if rngs is None else rngs.params())
         else:
-            params, state = model.load(checkpoint)
+            is_whole = all(name in checkpoint for name in model.weights)
+            key = None if rngs is None or is_whole else rngs.params()
+            params, state = model.load(checkpoint, key)
         self.model = model
         self.params = nnx.data({name: nnx.Param(value) for name, value in params.items()})
         self.state = nnx.data({name: nnx.BatchStat(value) for name, value in state.items()})

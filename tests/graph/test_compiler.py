@@ -16,6 +16,8 @@ from tests.support.closeness import assert_close
 
 from .helpers import KEY, graph_of, normal, random_weights, run
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 INT64_MAX = np.iinfo(np.int64).max
 
 
@@ -127,6 +129,8 @@ def test_load_lists_everything_that_is_wrong():
         "mlp.2.bias has dtype int32, but must be a float",
         "extra is not a weight of the model",
     ]
+    with pytest.raises(TypeError, match="one flat dict, got tuple"):
+        model.load((params, {}))
 
 
 X, SHIFT = normal(3, 4), normal(3, 1)
@@ -280,6 +284,20 @@ def test_layers_that_share_a_statistic_update_it_in_turn(segments):
     model = graph_of(build, a, b).compile()
     _, state = model.apply(*model.init(KEY), a, b, training=True)
     assert_close(state["mean"], 0.9 * 0.1 * a.mean(axis=0) + 0.1 * b.mean(axis=0))
+
+
+@pytest.mark.parametrize("in_subgraph", [False, True])
+def test_a_statistic_that_can_not_be_updated_gives_a_warning(in_subgraph):
+    g = Graph()
+    x, body = g.input("float32", (4, 3)), g.subgraph() if in_subgraph else g
+    names = "running_mean", "running_var"
+    tied = {name: g.parameter(name, (3,), trainable=not in_subgraph) for name in names}
+    body.output(ops.BatchNorm1d(3, affine=False)(body.capture(x), name="norm", weights=tied))
+    if in_subgraph:
+        g.output(ops.If(body, body)(g.constant(True)))
+    model = g.compile()
+    with pytest.warns(UserWarning, match="norm: running_(mean|var) is not updated"):
+        jax.eval_shape(functools.partial(model.apply, training=True), *random_weights(model), X.T)
 
 
 def test_profiles_show_the_name_of_each_node_in_both_passes():

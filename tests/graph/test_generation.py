@@ -9,6 +9,8 @@ import pytest
 from graph import generate, load_onnx
 from tests.support.onnx_models import parse, session
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 HEADER = """<ir_version: 10, opset_import: ["": 23, "com.microsoft": 1]>
     g (int64[B, S] input_ids, int64[B, T] attention_mask, int64[B, S] position_ids,
        float[B, 1, P, 16] past_key, float[B, 1, P, {size}] past_value)
@@ -122,3 +124,5 @@ def test_a_model_that_is_no_decoder_is_refused():
     ).compile()
     with pytest.raises(ValueError, match="no input 'position_ids'; has the unknown input 'z'"):
         generate(model, {}, {}, PROMPTS, 1)
+    with pytest.raises(TypeError, match=r"expected the result of g\.compile"):
+        generate(model.graph, {}, {}, PROMPTS, 1)

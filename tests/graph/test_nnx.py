@@ -12,6 +12,8 @@ from tests.support.closeness import assert_close
 
 from .helpers import graph_of, normal
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 X = normal(16, 3)
 MODEL = graph_of(Sequential(ops.BatchNorm1d(3), ops.Dropout(0.2), ops.Linear(3, 1)), X).compile()
 
@@ -45,6 +47,14 @@ def test_it_starts_from_a_checkpoint():
     assert_close(module(X), MODEL.apply(*MODEL.load(checkpoint), X)[0])
     with pytest.raises(TypeError, match=r"expected the result of g\.compile"):
         graph.nnx.Module(MODEL.graph)
+
+
+def test_adapters_that_the_checkpoint_lacks_start_from_rngs():
+    checkpoint = {"linear_0.weight": normal(2, 3), "linear_0.bias": normal(2)}
+    model = graph.lora(graph_of(ops.Linear(3, 2), X), "linear", rank=1).compile()
+    module = graph.nnx.Module(model, rngs=nnx.Rngs(0), checkpoint=checkpoint)
+    assert list(module.params) == ["linear_0.lora_A.weight", "linear_0.lora_B.weight"]
+    assert_close(module(X), X @ normal(2, 3).T + normal(2))
 
 
 def test_in_evaluation_it_is_a_pure_function():
