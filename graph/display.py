@@ -11,14 +11,9 @@ from .values import format_type
 
 def summary(graph: Graph) -> str:
     rows = [("name", "op", "inputs", "result", "parameters")]
-    totals = {True: 0, False: 0}
     for node in graph.nodes:
-        counts = {True: 0, False: 0}
-        for weight in node.weights().values():
-            counts[weight.trainable] += 0 if weight.tie else math.prod(weight.shape)
-        totals = {kind: totals[kind] + counts[kind] for kind in totals}
         inputs = ", ".join(graph.nodes[index].name for index in node.producers)
-        count = f"{counts[True]:,}" if counts[True] else ""
+        count = f"{size:,}" if (size := _size(node, trainable=True)) else ""
         rows.append((node.name, _title(node.op), inputs, _results(node), count))
     # One node with many inputs shouldn't widen every row.
     widths = [min(max(map(len, column)), 48) for column in zip(*rows, strict=True)]
@@ -27,7 +22,8 @@ def summary(graph: Graph) -> str:
         for row in rows
     ]
     rule = "-" * len(lines[0])
-    footer = f"{len(graph.nodes):,} nodes, {totals[True]:,} parameters, {totals[False]:,} in state"
+    params, state = _size(graph, trainable=True), _size(graph, trainable=False)
+    footer = f"{len(graph.nodes):,} nodes, {params:,} parameters, {state:,} in state"
     return "\n".join([lines[0], rule, *lines[1:], rule, footer])
 
 
@@ -41,6 +37,11 @@ def to_dot(graph: Graph) -> str:
         lines.append(f"  output{position} [label={_label(name)}, shape=oval];")
         lines.append(f"  n{edge.node} -> output{position};")
     return "\n".join([*lines, "}", ""])
+
+
+def _size(owner: Graph | Node, *, trainable: bool) -> int:
+    weights = owner.weights().values()
+    return sum(math.prod(w.shape) for w in weights if w.trainable == trainable and not w.tie)
 
 
 def _title(op: Op) -> str:

@@ -22,18 +22,19 @@ class Edge(NamedTuple):
     result: int = 0
 
 
-def _operator(kind: str, *, reflected: bool = False) -> Callable[..., "Tensor"]:
-    def record(*operands: Any) -> "Tensor":
-        return getattr(upward.ops, kind)()(*(reversed(operands) if reflected else operands))
-
-    return record
+Operator = Callable[..., "Tensor"]
 
 
-def _logical(kind: str) -> Callable[..., "Tensor"]:
-    def record(x: "Tensor", *others: Any) -> "Tensor":
-        return _operator(kind if x.dtype == bool else f"Bitwise{kind}")(x, *others)
+def _operator(kind: str) -> Operator:
+    return lambda *operands: getattr(upward.ops, kind)()(*operands)
 
-    return record
+
+def _logical(kind: str) -> Operator:
+    return lambda x, *others: _operator(kind if x.dtype == bool else f"Bitwise{kind}")(x, *others)
+
+
+def _with_reflection(operator: Operator) -> tuple[Operator, Operator]:
+    return operator, lambda a, b: operator(b, a)
 
 
 def _is_exact(operand: Any) -> bool:
@@ -132,28 +133,18 @@ class Tensor:
     def __ne__(self, other: Any) -> Any:
         return NotImplemented if other is None else ~(self == other)
 
-    def __truediv__(self, other: Any) -> "Tensor":
-        return _true_divide(self, other)
-
-    def __rtruediv__(self, other: Any) -> "Tensor":
-        return _true_divide(other, self)
-
-    def __floordiv__(self, other: Any) -> "Tensor":
-        return _floor_divide(self, other)
-
-    def __rfloordiv__(self, other: Any) -> "Tensor":
-        return _floor_divide(other, self)
-
     def __pos__(self) -> "Tensor":
         return self
 
     __hash__ = object.__hash__
-    __add__, __radd__ = _operator("Add"), _operator("Add", reflected=True)
-    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
-    __mul__, __rmul__ = _operator("Mul"), _operator("Mul", reflected=True)
-    __mod__, __rmod__ = _operator("Mod"), _operator("Mod", reflected=True)
-    __pow__, __rpow__ = _operator("Pow"), _operator("Pow", reflected=True)
-    __matmul__, __rmatmul__ = _operator("MatMul"), _operator("MatMul", reflected=True)
+    __add__, __radd__ = _with_reflection(_operator("Add"))
+    __sub__, __rsub__ = _with_reflection(_operator("Sub"))
+    __mul__, __rmul__ = _with_reflection(_operator("Mul"))
+    __truediv__, __rtruediv__ = _with_reflection(_true_divide)
+    __floordiv__, __rfloordiv__ = _with_reflection(_floor_divide)
+    __mod__, __rmod__ = _with_reflection(_operator("Mod"))
+    __pow__, __rpow__ = _with_reflection(_operator("Pow"))
+    __matmul__, __rmatmul__ = _with_reflection(_operator("MatMul"))
     __lt__, __le__ = _operator("Less"), _operator("LessOrEqual")
     __gt__, __ge__ = _operator("Greater"), _operator("GreaterOrEqual")
     __neg__, __abs__ = _operator("Neg"), _operator("Abs")

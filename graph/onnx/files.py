@@ -202,9 +202,8 @@ def _densified(original: onnx.ModelProto) -> onnx.ModelProto:
             if budget < 0:
                 raise ValueError(f"expanding it passes the limit of {MAX_CONSTANT_BYTES} bytes")
             array = np.zeros(tuple(sparse.dims), values.dtype)
-            array[
-                np.unravel_index(indices, array.shape) if indices.ndim == 1 else (*indices.T,)
-            ] = values
+            places = np.unravel_index(indices, array.shape) if indices.ndim == 1 else indices.T
+            array[tuple(places)] = values
         except (ValueError, TypeError, IndexError) as error:
             raise _Unreadable(f"sparse tensor {sparse.values.name!r}: {error}") from None
         return onnx.numpy_helper.from_array(array, sparse.values.name)

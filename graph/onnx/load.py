@@ -53,7 +53,7 @@ def load_onnx(
         for name, row in rows.items()
         if row.role != "constant"
     }
-    if _traits(weights) != _traits(graph.weights()):
+    if _roles_of(weights) != _roles_of(graph.weights()):
         recorder = Recorder(roles.provenance, roles.tensors, follow_training)
         graph = recorder.record_model(weights)
         _check(source, recorder.problems)
@@ -118,5 +118,5 @@ def _weight(
     )
 
 
-def _traits(weights: Mapping[str, Weight]) -> dict[str, object]:
+def _roles_of(weights: Mapping[str, Weight]) -> dict[str, object]:
     return {name: (weight.trainable, weight.tie) for name, weight in weights.items()}

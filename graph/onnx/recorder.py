@@ -79,7 +79,7 @@ class Recorder:
         main, graph = self.model.graph, Graph(lazy=True)
         scope = _Scope(graph, self.model.opset_imports)
         for value in _true_inputs(main):
-            with self._noting(f"input {value.name!r}", [value], scope):
+            with self._reporting(f"input {value.name!r}", [value], scope):
                 scope.values[value] = graph.input(*declared_type(value), name=value.name)
         for name, x in self.tensors.items():
             if name in weights:
@@ -113,7 +113,9 @@ class Recorder:
         return self._constant(value, f"{scope.prefix}{value.name}", scope.graph)
 
     @contextlib.contextmanager
-    def _noting(self, subject: str, results: Iterable[ir.Value], scope: _Scope) -> Iterator[None]:
+    def _reporting(
+        self, subject: str, results: Iterable[ir.Value], scope: _Scope
+    ) -> Iterator[None]:
         try:
             yield
         except (ValueError, TypeError, IndexError) as error:
@@ -128,7 +130,7 @@ class Recorder:
         if not outputs:
             self.problems.append("a graph has no outputs")
         for value in outputs:
-            with self._noting(f"output {value.name!r}", [], scope):
+            with self._reporting(f"output {value.name!r}", [], scope):
                 tensor = self._read(value, scope)
                 if tensor is None:
                     tensor = scope.graph.add_node(ops.Optional(), num_outputs=1)
@@ -140,10 +142,10 @@ class Recorder:
         producers = [[positions[x] for x in _reads(node) if x in positions] for node in nodes]
         names = [scope.prefix + _label(node) for node in nodes]
         order: Iterable[int] = range(len(nodes))
-        with self._noting("the nodes can't be ordered", positions, scope):
+        with self._reporting("the nodes can't be ordered", positions, scope):
             order = sort_topologically(producers, names)
         for node, name in ((nodes[position], names[position]) for position in order):
-            with self._noting(f"node {name!r} ({node.op_type})", node.outputs, scope):
+            with self._reporting(f"node {name!r} ({node.op_type})", node.outputs, scope):
                 is_call = node.op_identifier() in self.model.functions
                 results = (self._expand if is_call else self._record_op)(node, name, scope)
                 for value, result in zip(node.outputs, results, strict=False):

@@ -98,7 +98,7 @@ class Roles:
             role, reason = _untrained(self.tensors[name], "stored after a buffer of its module")
             rows[name] = dataclasses.replace(rows[name], role=role, reason=reason)
         ties = dict(self._ties(rows)) if tie else {}
-        for name, wanted, reason in self._overrules(rows, ties, trainable, freeze):
+        for name, wanted, reason in self._overrides(rows, ties, trainable, freeze):
             if wanted != (rows[name].role == "parameter"):
                 rows[name] = dataclasses.replace(
                     rows[name], role="parameter" if wanted else "buffer", reason=reason
@@ -117,7 +117,7 @@ class Roles:
         )
         return owner if not users or any(is_related) else users[0]
 
-    # Ties and overrules
+    # Ties and overrides
 
     def _ties(self, rows: Mapping[str, TensorRole]) -> Iterator[tuple[str, Tie]]:
         parameters = [x for x in self.tensors.values() if rows[x.name].role == "parameter"]
@@ -134,7 +134,7 @@ class Roles:
                 if not names <= self.provenance.attributes.keys():
                     yield copy.name, tie
 
-    def _overrules(
+    def _overrides(
         self,
         rows: Mapping[str, TensorRole],
         ties: Mapping[str, Tie],
@@ -142,25 +142,24 @@ class Roles:
         freeze: str | re.Pattern[str] | None,
     ) -> Iterator[tuple[str, bool, str]]:
         floats = {name: x for name, x in self.tensors.items() if is_float(x.array.dtype)}
-        wishes: dict[str, bool] = {}
+        choices: dict[str, bool] = {}
         if isinstance(trainable, Mapping):
             if unknown := [name for name in trainable if name not in floats]:
                 raise ValueError(f"trainable: the model stores no float tensor {unknown[0]!r}.")
             copies = {name: trainable[to.name] for name, to in ties.items() if to.name in trainable}
-            wishes = {name: bool(wish) for name, wish in {**copies, **trainable}.items()}
+            choices = {name: bool(choice) for name, choice in {**copies, **trainable}.items()}
         elif callable(trainable):
             # A function such as `"layer.0" not in name` doesn't mean to train every literal.
             asked = (
                 n for n, x in floats.items() if rows[n].role != "constant" or self._may_learn(x)
             )
-            wishes = {name: bool(trainable(name)) for name in asked}
+            choices = {name: bool(trainable(name)) for name in asked}
         elif trainable is not None:
             raise TypeError(f"trainable must be a function of a name or a dict, got {trainable!r}.")
-        yield from ((name, wish, "`trainable` says so") for name, wish in wishes.items())
+        yield from ((name, choice, "`trainable` says so") for name, choice in choices.items())
         if freeze is not None:
-            yield from (
-                (name, False, "`freeze` says so") for name in self._frozen(freeze, rows, ties)
-            )
+            for name in self._frozen(freeze, rows, ties):
+                yield name, False, "`freeze` says so"
 
     def _may_learn(self, tensor: Stored) -> bool:
         is_literal = tensor.array.size == 1 or self._has_only_literal_nodes
@@ -221,11 +220,9 @@ class Roles:
             is_parameter = origins[0].is_parameter
             return is_parameter, f"recorded as a {'parameter' if is_parameter else 'buffer'}"
         if origins:
-            parameters = [x.path for x in origins if x.is_parameter]
-            names = ", ".join(parameters or [x.path for x in origins])
-            return bool(
-                parameters
-            ), f"made from the {'parameter' if parameters else 'buffer'} {names}"
+            if parameters := [x.path for x in origins if x.is_parameter]:
+                return True, f"made from the parameter {', '.join(parameters)}"
+            return False, f"made from the buffer {', '.join(x.path for x in origins)}"
         if not self.provenance.attributes:
             return None
         # A tensor without a record is a literal, unless a fusion made it from a layer's weights.

@@ -131,7 +131,7 @@ class _Exporter:
         self.writer = Writer(opsets, rule_for)
         self.problems: list[str] = []
         has_doubles = any(n.dtype is not None and n.dtype == np.float64 for n in graph.inputs)
-        # NumPy makes float64 constants unasked, and JAX reads them as float32.
+        # NumPy's arrays are float64 by default, and JAX reads them as float32.
         self._double = np.dtype(np.float64) if has_doubles else canonical(np.float64)
         self._stored: dict[str, Value] = {}
 
@@ -147,8 +147,8 @@ class _Exporter:
         names = [w.unique(name) for name in graph.output_names]
         for name, weight in graph.weights().items():
             array = np.asarray(self.weights[name])
-            is_unasked = array.dtype == np.float64 and weight.dtype != array.dtype
-            dtype = self._double if is_unasked else array.dtype
+            is_default_double = array.dtype == np.float64 and weight.dtype != array.dtype
+            dtype = self._double if is_default_double else array.dtype
             self._stored[name] = w.initializer(name, array.astype(dtype, copy=False))
         results = self._nodes(graph, inputs, [])
         outputs = map(self._output, names, results, (Tensor(graph, e) for e in graph.outputs))

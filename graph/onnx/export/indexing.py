@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from ... import ops
-from ...application import as_tuple
 from .writer import Value, Writer, exports
 
 _INT64 = np.iinfo(np.int64)
@@ -51,14 +50,14 @@ def _index(op: ops.Index, w: Writer, x: Any, *arrays: Any) -> Any:
     for part in op.key:
         part = next(supply) if part == op.ARRAY else part
         if getattr(part, "dtype", None) == np.bool_:  # A mask stands for the places it marks.
-            parts += as_tuple(w.Split(w.NonZero(part), [1] * _rank(part), outputs=_rank(part)))
-            parts[-_rank(part) :] = [w.Squeeze(row, [0]) for row in parts[-_rank(part) :]]
+            places = w.NonZero(part)
+            parts += [w.Gather(places, axis) for axis in range(_rank(part))]
             index_rank = max(index_rank, 1)
         else:
             parts.append(part)
             index_rank = max(index_rank, _rank(part))
     is_index = [not (p is None or p is ... or isinstance(p, slice)) for p in parts]
-    in_place = "01" not in "".join(map(str, map(int, is_index))).lstrip("0")
+    adjacent = bool((np.diff(np.flatnonzero(is_index)) == 1).all())
     rest = [slice(None)] * (_rank(x) - sum(p is not None and p is not ... for p in parts))
     at = next((i for i, part in enumerate(parts) if part is ...), len(parts))
     parts[at : at + 1] = rest
@@ -72,7 +71,7 @@ def _index(op: ops.Index, w: Writer, x: Any, *arrays: Any) -> Any:
         elif part is not None:
             indices[axis] = w.cast(part, np.int64)
     if len(indices) > 1 and index_rank:
-        return _gathered(w, x, len(parts), indices, index_rank, in_place)
+        return _gathered(w, x, len(parts), indices, index_rank, adjacent)
     for axis in reversed(indices):
         x = w.Gather(x, indices[axis], axis=axis)
     return x
@@ -81,22 +80,20 @@ def _index(op: ops.Index, w: Writer, x: Any, *arrays: Any) -> Any:
 def _sliced(w: Writer, x: Any, axis: int, part: slice) -> Value:
     step = part.step or 1
     first, last = (0, _INT64.max) if step > 0 else (-1, _INT64.min)
-    start, stop = (
-        first if part.start is None else part.start,
-        last if part.stop is None else part.stop,
-    )
+    start = first if part.start is None else part.start
+    stop = last if part.stop is None else part.stop
     return w.Slice(x, [start], [stop], [axis], [step])
 
 
 def _gathered(
-    w: Writer, x: Any, rank: int, indices: dict[int, Value], index_rank: int, in_place: bool
+    w: Writer, x: Any, rank: int, indices: dict[int, Value], index_rank: int, adjacent: bool
 ) -> Value:
     """Indices that broadcast. As in NumPy, their axes go first unless they were adjacent."""
     shape = w.Shape(functools.reduce(w.Add, indices.values()))
     columns = (w.Unsqueeze(w.Expand(index, shape), [-1]) for index in indices.values())
     others = [axis for axis in range(rank) if axis not in indices]
     y = w.GatherND(w.Transpose(x, perm=[*indices, *others]), w.Concat(*columns, axis=-1))
-    if not in_place:
+    if not adjacent:
         return y
     after = list(range(index_rank, index_rank + len(others)))
     return w.Transpose(y, perm=[*after[: min(indices)], *range(index_rank), *after[min(indices) :]])

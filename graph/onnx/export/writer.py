@@ -128,9 +128,8 @@ class Writer:
         if any(map(matches, schema.attributes)):
             return
         for version in range(self.opsets[schema.domain] + 1, newest_opset(schema.domain) + 1):
-            if any(
-                map(matches, onnx.defs.get_schema(schema.name, version, schema.domain).attributes)
-            ):
+            later = onnx.defs.get_schema(schema.name, version, schema.domain)
+            if any(map(matches, later.attributes)):
                 raise NeedsOpset(schema.domain, version)
 
     def add(
@@ -205,12 +204,9 @@ class Writer:
 
     def cast(self, x: Any, dtype: Any) -> Value:
         if isinstance(x, Value):
-            is_same = x.dtype is not None and x.dtype == dtype
-            return (
-                x
-                if is_same
-                else dataclasses.replace(self.Cast(x, to=dtype), type=tensor_type(dtype))
-            )
+            if x.dtype is not None and x.dtype == dtype:
+                return x
+            return dataclasses.replace(self.Cast(x, to=dtype), type=tensor_type(dtype))
         array = np.asarray(x).astype(dtype)
         if array.size > _LARGEST_CONSTANT_NODE:
             return self.initializer(self.name, array)
@@ -276,9 +272,8 @@ def promoted(*operands: Any) -> np.dtype:
 
 def _allowed(dtype: np.dtype, allowed: Sequence[str]) -> np.dtype:
     """`dtype`, or the wider type that an operator takes in its place."""
-    for candidate in (
-        (dtype, np.float32) if is_float(dtype) else (dtype, np.int64, np.int32, np.float32)
-    ):
+    wider = (np.float32,) if is_float(dtype) else (np.int64, np.int32, np.float32)
+    for candidate in (dtype, *wider):
         if f"tensor({onnx.TensorProto.DataType.Name(element_type(candidate)).lower()})" in allowed:
             return np.dtype(candidate)
     return dtype
