@@ -1,6 +1,7 @@
 """Imports run one way: from the ONNX loader down to the IR, and from there to `pallas_ops`."""
 
 import ast
+import functools
 import graphlib
 import importlib.util
 from pathlib import Path
@@ -27,10 +28,13 @@ class Import(NamedTuple):
     for_typing: bool
 
 
+@functools.cache
 def modules(package):
-    for path in sorted((ROOT / package).rglob("*.py")):
+    def parsed(path):
         name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-        yield name, path, ast.parse(path.read_text("utf-8"))
+        return name, path, ast.parse(path.read_text("utf-8"))
+
+    return list(map(parsed, sorted((ROOT / package).rglob("*.py"))))
 
 
 def is_module(name):
@@ -38,6 +42,7 @@ def is_module(name):
     return path.with_suffix(".py").exists() or (path / "__init__.py").exists()
 
 
+@functools.cache
 def imports(package):
     found = []
 
@@ -54,7 +59,8 @@ def imports(package):
         in_function |= isinstance(node, ast.FunctionDef)
         for_typing |= isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
         for child in ast.iter_child_nodes(node):
-            visit(child, source, home, in_function, for_typing)
+            if not isinstance(child, ast.expr):  # An import is a statement.
+                visit(child, source, home, in_function, for_typing)
 
     for name, path, tree in modules(package):
         visit(

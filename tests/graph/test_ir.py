@@ -156,13 +156,25 @@ def test_dot_has_every_edge_and_escapes_names():
     assert lines[2].startswith(r'n0 [label="the \"x\"\nInput\n')
 
 
-def test_importing_needs_no_extra():
-    script = (
-        "import sys; sys.modules.update(flax=None, onnx=None, onnx_ir=None, torch=None)\n"
-        "from graph import *; import graph; graph.nnx"
-    )
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.stderr.endswith('graph.nnx needs Flax: pip install "pallas-ops[flax]"\n')
+WITHOUT_EXTRAS = """
+import sys
+sys.modules.update(flax=None, onnx=None, onnx_ir=None, torch=None)
+from graph import *
+import graph
+for name in "nnx", "load_onnx":
+    try:
+        getattr(graph, name)
+    except ImportError as error:
+        print(error)
+"""
+
+
+def test_importing_needs_no_extra_and_using_one_says_what_to_install():
+    result = subprocess.run([sys.executable, "-c", WITHOUT_EXTRAS], capture_output=True, text=True)
+    assert result.stdout.splitlines() == [
+        'graph.nnx needs Flax: pip install "pallas-ops[flax]"',
+        'ONNX support needs an extra: pip install "pallas-ops[onnx]"',
+    ], result.stderr
 
 
 def test_custom_and_fused_nodes_show_what_they_hold():

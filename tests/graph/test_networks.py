@@ -43,6 +43,7 @@ def unet(shape):
     return g
 
 
+@pytest.mark.usefixtures("unoptimised")
 def test_one_unet_serves_every_size():
     g = unet((None, 1, None, None))
     assert g.nodes[-1].shape == (None, 2, None, None)
@@ -73,6 +74,7 @@ def yolo_block():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unoptimised")
 def test_yolo_block_trains_and_optimise_keeps_its_output():
     g = yolo_block()
     model, optimiser = g.compile(), optax.adam(2e-2)
@@ -89,9 +91,12 @@ def test_yolo_block_trains_and_optimise_keeps_its_output():
         updates, moments = optimiser.update(gradients, moments)
         return (optax.apply_updates(params, updates), state, moments), value
 
-    first, first_state = model.load(random_checkpoint(model))
-    start = first, first_state, optimiser.init(first)
-    (params, state, _), losses = jax.lax.scan(step, start, length=80)
+    @jax.jit
+    def train(params, state):
+        return jax.lax.scan(step, (params, state, optimiser.init(params)), length=80)
+
+    first, first_state = jax.device_get(model.load(random_checkpoint(model)))
+    (params, state, _), losses = jax.device_get(train(first, first_state))
     assert losses[-1] < 0.05 * losses[0]
     checkpoint = params | state
     assert all((checkpoint[name] != old).any() for name, old in (first | first_state).items())

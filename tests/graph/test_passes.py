@@ -52,6 +52,7 @@ def assert_equivalent(g, rewritten, *inputs):
 
 
 @pytest.mark.parametrize("norm", [{"eps": 0.1}, {"affine": False, "momentum": None}])
+@pytest.mark.usefixtures("unoptimised")
 def test_optimise_fuses_conv_norm_and_silu_under_the_same_names(norm):
     g = graph_of(lambda x: ops.Tanh()(ops.Relu()(block(**norm)(x))), IMAGE)
     before, fused = list(g.nodes), g.optimize()
@@ -63,6 +64,7 @@ def test_optimise_fuses_conv_norm_and_silu_under_the_same_names(norm):
         model.apply(*random_weights(model), IMAGE, training=True)
 
 
+@pytest.mark.usefixtures("unoptimised")
 def test_optimise_keeps_a_tied_weight():
     def build(x):
         tied = {"weight": x.graph.parameter("shared", (2, 2, 1, 1))}
@@ -107,14 +109,18 @@ def test_a_chain_becomes_one_launch_each_way():
 def test_a_fused_chain_is_right(implementation):
     x = normal(5, 7).astype(np.float64)
     model = graph_of(Sequential(*CHAIN), normal(5, 7)).fuse_elementwise_chains().compile()
-    y, pullback = jax.vjp(lambda x: model.apply({}, {}, x)[0], x.astype(np.float32))
+
+    @jax.jit
+    def both_passes(x):
+        y, pullback = jax.vjp(lambda x: model.apply({}, {}, x)[0], x)
+        return y, pullback(np.ones(y.shape, y.dtype))
 
     def chain(x):
         sigmoid = 1 / (1 + np.exp(-np.maximum(x, 0)))
         return np.tanh(sigmoid / (1 + np.exp(-sigmoid)))
 
     slope = (chain(x + 1e-6) - chain(x - 1e-6)) / 2e-6
-    assert_close((y, pullback(np.ones_like(y))), (chain(x), slope))
+    assert_close(both_passes(x.astype(np.float32)), (chain(x), slope))
 
 
 def test_where_a_chain_stops():
@@ -131,6 +137,7 @@ def test_where_a_chain_stops():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unoptimised")
 def test_passes_keep_the_dropout_masks_and_the_running_statistics():
     def build(x):
         ops.Dropout()(x, name="drop")  # Dead, under the name of a live one.
@@ -184,6 +191,7 @@ def test_compiling_drops_dead_nodes_and_keeps_their_place_in_the_checkpoint():
     assert_close(jax.jit(model.apply)({}, {}, IMAGE, IMAGE)[0], -IMAGE)
 
 
+@pytest.mark.usefixtures("unoptimised")
 def test_silu_times_anything_becomes_a_gate():
     def build(x):
         shared = ops.Silu()(x)
@@ -239,6 +247,7 @@ LOSSES = {
         ("scaled gemm", "mean"),
     ],
 )
+@pytest.mark.usefixtures("unoptimised")
 def test_a_product_into_a_cross_entropy_becomes_the_lm_head_loss(head, loss):
     inputs = normal(5, 3), np.int32([1, 6, -100, 0, 3])
     g = graph_of(lambda x, labels: LOSSES[loss](heads(3, 7)[head](x), labels), *inputs)
@@ -257,6 +266,7 @@ def test_the_lm_head_loss_does_not_round_float64_weights(x64):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unoptimised")
 def test_the_lm_head_loss_holds_no_logits():
     tokens, hidden, vocabulary = 16384, 64, 32768
     x = jax.ShapeDtypeStruct((tokens, hidden), np.float32)
@@ -293,6 +303,7 @@ def random_graph(seed):
 
 
 @pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 6)), *map(exhaustive, range(6, 16))])
+@pytest.mark.usefixtures("unoptimised")
 def test_no_pass_changes_a_random_graph(seed):
     g, labels = random_graph(seed), np.arange(16).reshape(2, 2, 4) % 3
     passes = [Graph.optimise, Graph.fuse_elementwise_chains]

@@ -13,6 +13,8 @@ from tests.support.closeness import assert_close
 
 from .helpers import graph_of, kinds, normal
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 X = normal(2, 3)
 
 

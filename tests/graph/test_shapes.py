@@ -9,6 +9,8 @@ from graph import Graph, Sequential, ops
 
 from .helpers import graph_of, normal, random_weights, run
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 def record(build, *shapes, dtype="float32"):
     g = Graph()

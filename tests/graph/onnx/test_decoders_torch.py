@@ -10,7 +10,10 @@ from tests.support import torch_models
 from tests.support.closeness import assert_close
 from tests.support.onnx_models import assert_same, run_onnxruntime
 
-pytestmark = pytest.mark.filterwarnings("ignore")  # The exporters', about tracing and themselves.
+pytestmark = [
+    pytest.mark.filterwarnings("ignore"),  # The exporters', about tracing and themselves.
+    pytest.mark.usefixtures("unoptimised"),
+]
 
 
 @pytest.fixture(scope="module", params=["torchscript", "dynamo"])
@@ -26,7 +29,8 @@ def loss_and_gradients(model):
 def run(g, inputs):
     model = g.compile()
     weights = model.init(jax.random.key(0))
-    return jax.jit(loss_and_gradients(model))(*weights, *(x.numpy() for x in inputs))
+    step = jax.jit(loss_and_gradients(model))
+    return jax.device_get(step(*weights, *(x.numpy() for x in inputs)))
 
 
 def test_a_long_sequence_has_pytorchs_loss_and_gradients(exported):
@@ -63,7 +67,7 @@ def test_lora_and_freezing_find_layers_by_their_modules(exported, tmp_path):
     assert len(params) == 2 * 2 * 2
     step = jax.jit(loss_and_gradients(model))
     before, gradients = step(params, state, *inputs)
-    params = jax.tree.map(lambda w, g: w - 0.1 * g, params, gradients)
+    params = jax.tree.map(lambda w, g: w - 0.1 * g, *jax.device_get((params, gradients)))
     after, _ = step(params, state, *inputs)
     assert after < before
     graph.save_onnx(path, *graph.merge_lora(adapted, params, state), tmp_path / "merged.onnx")

@@ -13,6 +13,8 @@ from graph.ops.ml.base import MlOp
 from tests.support import onnx_suite
 from tests.support.onnx_models import one_node, parse
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 CASES_PER_KIND = 2
 QUICK_ONE_IN = 10
 

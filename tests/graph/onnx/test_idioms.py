@@ -11,6 +11,8 @@ from graph.passes import rewrite
 from tests.support.covering import slow
 from tests.support.onnx_models import assert_same, parse, run_onnxruntime
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 QUERIES, KEYS, CLASSES = 5, 7, 11
 
 

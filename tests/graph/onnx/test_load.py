@@ -1,8 +1,5 @@
 """What a loaded model means: its weights, its functions and its shape arithmetic."""
 
-import subprocess
-import sys
-
 import jax
 import numpy as np
 import pytest
@@ -17,6 +14,8 @@ from tests.support.onnx_models import (
     one_node,
     parse,
 )
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 INT64_MAX = np.iinfo(np.int64).max
 X = np.float32([1, 2, 3, 4])
@@ -282,13 +281,3 @@ def test_the_backend_has_the_standard_interface():
     assert backend.supports_device("CPU") and not backend.supports_device("TPU")
     with pytest.raises(ValueError, match="no device 'CUDA:99'"):
         backend.prepare(model, "CUDA:99")
-
-
-@pytest.mark.slow
-def test_without_the_extra_the_error_says_what_to_install():
-    code = (
-        "import sys; sys.modules['onnx'] = None; import graph; print('imported'); graph.load_onnx"
-    )
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.stdout == "imported\n"
-    assert 'pip install "pallas-ops[onnx]"' in result.stderr

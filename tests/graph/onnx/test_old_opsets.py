@@ -20,6 +20,8 @@ from graph.onnx.registry import kinds
 from tests.support import onnx_suite
 from tests.support.onnx_models import as_function, assert_same, one_node, run_onnxruntime
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 CASES_PER_VERSION = 2
 QUICK_ONE_IN = 10
 RENAMED = {("Pad", "constant_value"): "value", ("TopK", "K"): "k"}

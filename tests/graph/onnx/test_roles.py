@@ -11,6 +11,8 @@ from onnx import helper, numpy_helper
 from graph import load_onnx, mixed_precision, save_onnx, tensor_roles
 from tests.support.onnx_models import assert_same, parse, run_onnxruntime
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)

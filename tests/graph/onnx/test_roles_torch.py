@@ -12,7 +12,10 @@ from tests.support import torch_models
 from tests.support.covering import covering
 from tests.support.onnx_models import assert_same, run_onnxruntime
 
-pytestmark = pytest.mark.filterwarnings("ignore")  # The exporters', about tracing and themselves.
+pytestmark = [
+    pytest.mark.filterwarnings("ignore"),  # The exporters', about tracing and themselves.
+    pytest.mark.usefixtures("unoptimised"),
+]
 
 RATE = DECAY = 0.1
 ARCHITECTURES = ["gpt2", "llama", "t5", "bert", "vit", "swin", "mixtral", "unet", "scaled"]

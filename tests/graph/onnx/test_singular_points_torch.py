@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from tests.support.onnx_models import as_function
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("unoptimised")]
 
 KINKS = np.float32([[-6, -3, -1, -0.5, 0], [0.5, 1, 3, 6, 20], [-90, -20, 0, 30, 90]])
 # A row of zeros, a constant row, a row with zeros and ties, and an ordinary one.

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.onnx_models import as_function, assert_same, parse, run_onnxruntime
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(3, 4)).astype(np.float32)
 CODES = RNG.integers(-20, 20, (4, 4)).astype(np.int8)

@@ -7,6 +7,8 @@ import pytest
 from graph.onnx import backend
 from tests.support import onnx_suite
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 _NUMPY_DRAWS = "expects the very numbers that NumPy's generator draws"
 KNOWN_FAILURES = {
     "test_bernoulli(_double|_seed)?(_expanded)?": _NUMPY_DRAWS,

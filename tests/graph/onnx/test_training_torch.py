@@ -12,7 +12,10 @@ from torch.nn import functional
 from graph import load_onnx
 from tests.support.onnx_models import assert_same, run_onnxruntime
 
-pytestmark = pytest.mark.filterwarnings("ignore")  # The exporter's, about tracing and itself.
+pytestmark = [
+    pytest.mark.filterwarnings("ignore"),  # The exporter's, about tracing and itself.
+    pytest.mark.usefixtures("unoptimised"),
+]
 
 
 class LeftPaddedGpt2(nn.Module):

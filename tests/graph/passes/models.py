@@ -1,5 +1,7 @@
 """Small models for the passes to work on, and ways to look at what they compile to."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,7 @@ from tests.graph.helpers import KEY, normal
 from tests.support.layers import conv_norm, random_checkpoint
 
 
+@functools.cache
 def decoder(layers=2):
     """A graph, and inputs for it."""
     config = llama.Config(32, 16, 32, layers, 2, 1, 8)
@@ -18,6 +21,7 @@ def decoder(layers=2):
     return llama.loss_graph(config), (*tokens, np.float32(12))
 
 
+@functools.cache
 def resnet():
     """With dropout and running statistics, of which one pair is updated in each block."""
     g = Graph()
@@ -37,7 +41,9 @@ def resnet():
 def loss_of(g, inputs, weights=None):
     """A function from `params` to a number and the next state, and `params` for it."""
     model = g.compile()
-    params, state = model.load(random_checkpoint(model) if weights is None else weights)
+    weights = random_checkpoint(model) if weights is None else weights
+    params = {name: x for name, x in weights.items() if model.weights[name].trainable}
+    state = {name: x for name, x in weights.items() if name not in params}
 
     def loss(params):
         outputs, following = model.apply(params, state, *inputs, training=True, key=KEY)
@@ -49,7 +55,7 @@ def loss_of(g, inputs, weights=None):
 def step(g, inputs, weights=None):
     """`((loss, state), gradients)`."""
     loss, params = loss_of(g, inputs, weights)
-    return jax.jit(jax.value_and_grad(loss, has_aux=True))(params)
+    return jax.device_get(jax.jit(jax.value_and_grad(loss, has_aux=True))(params))
 
 
 def equations(g, inputs, weights=None):

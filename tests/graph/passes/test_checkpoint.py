@@ -12,7 +12,7 @@ import pytest
 from examples import llama
 from graph import checkpoint, ops
 from graph.recomputation import cheapest_cuts, named_blocks
-from tests.graph.helpers import graph_of, normal
+from tests.graph.helpers import graph_of, normal, random_weights
 from tests.graph.passes.models import decoder, kept_bytes, resnet, step
 from tests.support import compile_for_gpu
 from tests.support.closeness import assert_close
@@ -20,6 +20,7 @@ from tests.support.closeness import assert_close
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("build", "blocks"), [(resnet, r"layer\d"), (decoder, r"layers\.\d+")])
+@pytest.mark.usefixtures("unoptimised")
 def test_values_gradients_and_statistics_are_the_same(build, blocks):
     g, inputs = build()
     expected = step(g, inputs)
@@ -35,6 +36,7 @@ def test_the_backward_pass_keeps_little():
     assert not g.policy.recompute
 
 
+@pytest.mark.usefixtures("unoptimised")
 def test_shapes_stay_static_and_host_ops_run_between_blocks():
     def build(x):
         shape = ops.ShapeOf()(x)
@@ -46,7 +48,7 @@ def test_shapes_stay_static_and_host_ops_run_between_blocks():
         return x
 
     g = graph_of(build, x := normal(3, 4))
-    params, state = g.compile().init(jax.random.key(0))
+    params, state = random_weights(g.compile())
 
     def gradients(g):
         model = g.compile()

@@ -8,6 +8,8 @@ from tests.graph.helpers import KEY, graph_of, normal
 from tests.support.closeness import assert_close
 from tests.support.onnx_models import parse
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 X, W, V = normal(3, 4), normal(4, 6, seed=1), normal(3, 2, seed=2)
 HIDDEN = np.tanh(X @ W)
 
@@ -56,9 +58,9 @@ def test_new_layers_and_a_loss_train_with_the_adapters(g, name):
     logits = ops.Linear(6, 2)(part.pop_outputs(), name="classifier")
     part.output(ops.CrossEntropy()(logits, part.input("int32", ("N",), name="labels")))
     model = part.compile()
-    params, state = model.init(KEY)
+    drawn = {name: normal(*w.shape, seed=i) for i, (name, w) in enumerate(model.weights.items())}
+    params, state = model.load(drawn | {"w": W})
     assert list(state) == ["w"] and len(params) == 4
-    params["w.lora_B.weight"] = normal(6, 2)
     a, b, weight, bias = (np.float64(x) for x in params.values())
     logits = X @ (W + (b @ a).T) @ weight.T + bias
     expected = np.mean(np.log(np.exp(logits).sum(1)) - logits[:, 1])

@@ -11,6 +11,8 @@ from tests.support.closeness import assert_close
 from tests.support.layers import layer_graph
 from tests.support.onnx_models import parse
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 def rounded(x):
     return np.asarray(x).astype(jnp.bfloat16).astype(np.float64)
