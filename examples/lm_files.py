@@ -10,11 +10,12 @@ os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It advises in
 
 import jax
 import llama
+import lm_data
 import numpy as np
-import tokenizers
 import transformers
 from huggingface_hub import snapshot_download
 from safetensors.flax import load_file, save_file
+from tokenizers import Tokenizer
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
 Weights = dict[str, jax.Array]
@@ -37,6 +38,9 @@ class Pretrained:
         if not self.ends:
             raise ValueError("the model has no eos_token_id.")
         self.config = _shape(self.settings, self.ends[0])
+        # A tokenizer's file may ask for these, which would silently alter the data.
+        self.tokenizer.backend_tokenizer.no_padding()
+        self.tokenizer.backend_tokenizer.no_truncation()
 
     def save(self, folder: Path, weights: Weights) -> None:
         partial = folder / "partial.safetensors"  # An interrupted save keeps the last weights.
@@ -44,22 +48,24 @@ class Pretrained:
         partial.replace(folder / "model.safetensors")
         self.settings.dtype = "float32"  # Rounding to a half type would undo small updates.
         self.settings.save_pretrained(folder)
+        for name in "chat_template.jinja", "generation_config.json":  # They may be another model's.
+            (folder / name).unlink(missing_ok=True)
         self.tokenizer.save_pretrained(folder)
         if self.generation:  # Its `save_pretrained` refuses settings that published models have.
             self.generation.to_json_file(folder / "generation_config.json")
 
 
-def untrained(config: llama.Config) -> Pretrained:
-    """A Llama of that shape, with a token for each of the 256 bytes and one for the end."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    table = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
-    table.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    table.decoder = tokenizers.decoders.ByteLevel()
+def untrained(config: llama.Config, tokenizer: Tokenizer | None = None) -> Pretrained:
+    """A plain Llama of that shape, by default with a token for each byte."""
+    tokenizer = tokenizer or lm_data.byte_tokenizer()
     ours = "rope_scaling", "biased", "qk_norm", "windows"
+    if given := [name for name in ours if getattr(config, name)]:
+        raise ValueError(f"a plain Llama has no {given[0]}; use lm_files.load for such a model.")
     fields = {name: value for name, value in vars(config).items() if name not in ours}
+    end = tokenizer.id_to_token(config.eos_token_id)
     return Pretrained(
         transformers.LlamaConfig(architectures=["LlamaForCausalLM"], bos_token_id=None, **fields),
-        PreTrainedTokenizerFast(tokenizer_object=table, eos_token="<|endoftext|>"),
+        PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=end),
     )
 
 
@@ -68,7 +74,12 @@ def load(model: str) -> tuple[Pretrained, Weights]:
     folder = Path(model)
     if not folder.is_dir():
         files = ["*.json", "*.jinja", "model*.safetensors"]
-        folder = Path(snapshot_download(model, allow_patterns=files))
+        try:
+            folder = Path(snapshot_download(model, allow_patterns=files))
+        except (OSError, ValueError) as error:
+            raise ValueError(
+                f"{model} is not a folder, and the hub can't give it: {error}"
+            ) from None
     shards = [*folder.glob("model.safetensors")] or sorted(folder.glob("model*.safetensors"))
     if not shards or not all((folder / x).exists() for x in ("config.json", "tokenizer.json")):
         raise ValueError(f"{model} needs a config.json, a model.safetensors and a tokenizer.json.")

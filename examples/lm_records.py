@@ -9,6 +9,7 @@ from typing import Any
 
 ROLES = "system", "user", "assistant", "tool"
 MOST_REPORTED = 10
+EXPECTED = 'expected an object with "messages", or with a "prompt" and an "answer"'
 
 
 def read(path: Path) -> dict[int, dict]:
@@ -54,24 +55,73 @@ def _parse(line: str) -> dict:
         problem = f"{error.msg}: column {error.colno}"
         raise ValueError(f"not JSON ({problem}); each line must be one whole object") from None
     if not isinstance(record, dict):
-        raise ValueError('expected an object with "messages", or with a "prompt" and an "answer"')
+        raise ValueError(EXPECTED)
     json.dumps(record, ensure_ascii=False).encode()  # JSON can spell half of a surrogate pair.
-    if "messages" not in record or {"prompt", "answer"} <= record.keys():
-        return {key: _text(record, key) for key in ("prompt", "answer")}
-    messages = record["messages"]
-    if not isinstance(messages, list) or not all(isinstance(x, dict) for x in messages):
-        raise ValueError('"messages" must be a list of objects with a "role" and a "content"')
-    for message in messages:
-        if _text(message, "role") not in ROLES:  # A template may drop such a message.
-            raise ValueError(f"the role {message['role']!r} is not one of {', '.join(ROLES)}")
-        if message.get("tool_calls") and message.get("content") is None:
-            message["content"] = ""
-        _text(message, "content")
-    if not any(message["role"] == "assistant" for message in messages):
+    given = _filled(record)
+    if "messages" in given and not {"prompt", "answer"} <= given.keys():
+        return _conversation(given)
+    if not record.keys() & {"prompt", "answer"}:
+        raise ValueError(f"{EXPECTED}; the keys are {list(record)}")
+    return pair(record)
+
+
+def pair(record: dict) -> dict[str, str]:
+    is_completion = record.get("answer") is None and "completion" in record  # As TRL names it.
+    answer = "completion" if is_completion else "answer"
+    return {"prompt": _text(record, "prompt"), "answer": _text(record, answer)}
+
+
+def _filled(fields: dict) -> dict:
+    """An exported table has null for what a row lacks, and templates ask only if a key is there."""
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _conversation(record: dict) -> dict:
+    messages = [_message(x) for x in _objects(record["messages"], "messages")]
+    if not any(map(is_answer, messages)):
         raise ValueError("there is no assistant turn to learn from")
+    if record.get("system") and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": _text(record, "system")})
     if messages[0]["role"] == "assistant":
         raise ValueError("the assistant speaks first, with no prompt to follow")
-    return record
+    tools = _objects(_decoded(record.get("tools") or [], "tools"), "tools")
+    return {"messages": messages, "tools": tools} if tools else {"messages": messages}
+
+
+def is_answer(message: dict) -> bool:
+    """Whether the model learns to write it."""
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def _message(fields: dict) -> dict:
+    """As chat templates expect it, which is not quite as OpenAI's API has it."""
+    if _text(fields, "role") not in ROLES:  # A template may drop such a message.
+        raise ValueError(f"the role {fields['role']!r} is not one of {', '.join(ROLES)}")
+    message = _filled(fields)
+    if message.get("weight", 1) not in (0, 1):
+        raise ValueError(f'"weight" must be 0 or 1, got {json.dumps(message["weight"])}')
+    if calls := _objects(message.pop("tool_calls", []), "tool_calls"):
+        message = {"content": ""} | message | {"tool_calls": calls}
+    for function in _objects([call.get("function", call) for call in calls], "function"):
+        if "arguments" in function:  # A template would quote a string again.
+            function["arguments"] = _decoded(function["arguments"], "arguments")
+    if isinstance(message.get("content"), list):
+        parts = _objects(message["content"], "content")
+        message["content"] = "".join(_text(part, "text") for part in parts)
+    return message | {"content": _text(fields | message, "content")}
+
+
+def _decoded(value: Any, key: str) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError as error:
+        raise ValueError(f'"{key}" is a string that is not JSON ({error.msg})') from None
+
+
+def _objects(value: Any, key: str) -> list[dict]:
+    if not isinstance(value, list) or not all(isinstance(x, dict) for x in value):
+        raise ValueError(f'"{key}" must be a list of objects, got {json.dumps(value)[:40]}')
+    return value
 
 
 def _text(record: dict, key: str) -> str:

@@ -1,4 +1,4 @@
-"""Sampling with a cache of keys and values. Every token runs one program, which compiles once."""
+"""Sampling, with a cache of keys and values or without. Each way compiles one program."""
 
 import functools
 from collections.abc import Collection
@@ -8,9 +8,13 @@ import jax.numpy as jnp
 import llama
 import numpy as np
 
+from graph import Model
+
+TEMPERATURE = 0.6
+
 
 class Sampler:
-    """Continues prompts, up to `size` tokens in all."""
+    """Continues prompts, up to `size` tokens in all, with a cache."""
 
     def __init__(
         self,
@@ -40,8 +44,25 @@ class Sampler:
         for position in range(self.size - 1):
             logits, cache = self.step(weights, cache, tokens[position], position)
             if position + 1 == len(tokens):
-                noise = temperature * rng.gumbel(size=logits.shape)
-                tokens.append(int(np.argmax(np.asarray(logits) + noise)))
+                tokens.append(_draw(logits, temperature, rng))
                 if tokens[-1] in ends:
                     break
         return tokens
+
+
+def sample(model: Model, params: dict, prompt: list[int], count: int, end: int) -> list[int]:
+    """`prompt` and up to `count` more tokens, from `llama.next_token_graph`, which has no cache."""
+    rng, tokens = np.random.default_rng(0), list(prompt)
+    for _ in range(count):
+        buffer = np.pad(tokens, (0, len(prompt) + count - len(tokens)))[None]
+        logits, _ = model.apply(params, {}, buffer, len(tokens) - 1)
+        tokens.append(_draw(logits, TEMPERATURE, rng))
+        if tokens[-1] == end:
+            break
+    return tokens
+
+
+def _draw(logits: jax.Array, temperature: float, rng: np.random.Generator) -> int:
+    """The Gumbel-max trick, on one row."""
+    scores = np.asarray(logits, np.float32)
+    return int(np.argmax(scores + temperature * rng.gumbel(size=scores.shape)))

@@ -24,6 +24,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import llama
@@ -34,7 +35,8 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from lm_resume import Snapshots
-from lm_sampling import Sampler
+from lm_sampling import TEMPERATURE, Sampler
+from lm_sampling import sample as sample  # Programs import it from here too.
 from tqdm import tqdm
 
 from graph import Graph, Model, checkpoint, lora, merge_lora, mixed_precision
@@ -56,21 +58,23 @@ def make_step(model: Model, optimiser: optax.GradientTransformation, mesh: Mesh)
     """One training step, in which each device takes its own rows of the batch."""
 
     @jax.shard_map(mesh=mesh, in_specs=(REPLICATED, REPLICATED, BY_ROWS), out_specs=REPLICATED)
-    def mean_loss(params: Params, frozen: Params, batch: lm_data.Batch) -> jax.Array:
+    def mean_loss(params: Params, frozen: Params, batch: lm_data.Rows) -> jax.Array:
         # Devices hold different numbers of answer tokens, so all divide by the total.
         count = jax.lax.psum((batch.labels != lm_data.IGNORE).sum(dtype="float32"), "data")
-        segments = [] if batch.segments is None else [batch.segments]
-        inputs = batch.tokens, batch.labels, count, *segments
-        share, _ = model.apply(params, frozen, *inputs, training=True)
+        tokens, labels, *segments = batch
+        share, _ = model.apply(params, frozen, tokens, labels, count, *segments, training=True)
         return jax.lax.psum(share, "data")
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(
-        params: Params, state: optax.OptState, batch: lm_data.Batch, frozen: Params | None = None
+        params: Params,
+        optimiser_state: optax.OptState,
+        batch: lm_data.Rows,
+        frozen: Params | None = None,
     ) -> tuple:
         loss, gradients = jax.value_and_grad(mean_loss)(params, frozen or {}, batch)
-        updates, state = optimiser.update(gradients, state, params)
-        return optax.apply_updates(params, updates), state, loss
+        updates, optimiser_state = optimiser.update(gradients, optimiser_state, params)
+        return optax.apply_updates(params, updates), optimiser_state, loss
 
     return step
 
@@ -85,7 +89,7 @@ def make_optimiser(learning_rate: float, steps: int) -> optax.GradientTransforma
 def train(
     model: Model,
     params: Params,
-    batches: Iterator[lm_data.Batch],
+    batches: Iterator[lm_data.Rows],
     steps: int,
     learning_rate: float,
     frozen: Params | None = None,
@@ -94,7 +98,7 @@ def train(
     """The trained weights, on this host's first device, and each step's loss."""
     mesh = Mesh(jax.devices(), ("data",))
 
-    def spread(tree, spec: PartitionSpec):
+    def spread(tree: Any, spec: PartitionSpec) -> Any:
         """Every host holds all of `tree`, and gives its own devices their part."""
         sharding = NamedSharding(mesh, spec)
         return jax.tree.map(
@@ -123,12 +127,14 @@ def train(
     return {name: weight.addressable_data(0) for name, weight in params.items()}, losses
 
 
-def open_snapshots(args: argparse.Namespace) -> Snapshots:
-    """They carry on only a run that takes the same steps."""
-    names = "model", "lora", "lora_targets", "pack", "length", "batch_size", "learning_rate"
-    names += "steps", "seed"
+def open_snapshots(args: argparse.Namespace, stored: Params) -> Snapshots:
+    """They carry on only a run that takes the same steps from the same `stored` weights."""
+    names = "lora", "lora_targets", "pack", "length", "batch_size", "learning_rate", "steps"
+    names += "seed", "dtype", "mixed_precision"
     settings = {f"--{name.replace('_', '-')}": str(getattr(args, name)) for name in names}
     settings["--data"] = str(args.data and zlib.crc32(args.data.read_bytes()))
+    # Not its name: a run may save over its own --model, and would then merge its adapters twice.
+    settings["--model"] = str(sum(zlib.crc32(np.asarray(x).tobytes()) for x in stored.values()))
     return Snapshots(args.output / "snapshots", args.save_every, settings)
 
 
@@ -155,7 +161,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--mixed-precision", action="store_true", help="products in bfloat16, the rest in float32")
     add("--gradient-checkpointing", action="store_true", help="recompute each layer's activations")
     add("--lora", type=positive(int), metavar="RANK", help="train only adapters of this rank")
-    add("--lora-targets", default="_proj", metavar="REGEX", help="default: _proj, which is all")
+    add("--lora-targets", metavar="REGEX", help="default: _proj, which is all")
     add("--steps", type=positive(int), help="default: 600, or 30 with --model")
     add(
         "--batch-size", type=positive(int), help="over all devices (default: 16, or 4 with --model)"
@@ -163,7 +169,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--learning-rate", type=positive(float), help="default: 6e-3; --model 1e-4; --lora 1e-3")
     add("--length", type=positive(int), help="tokens in a row (default: 96; with --data, 1024)")
     add("--sample-length", type=int, help="tokens to sample (default: 80, or 24 with --model)")
-    add("--temperature", type=float, default=0.6, help="of the sample; 0 is greedy")
+    add("--temperature", type=float, default=TEMPERATURE, help="of the sample; 0 is greedy")
     add("--save-every", type=positive(int), metavar="STEPS", help="the same command then resumes")
     add("--seed", type=int, default=0)
     add("--coordinator", metavar="HOST:PORT", help="where process 0 listens, for several hosts")
@@ -174,6 +180,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         parser.error("--coordinator, --processes and --process-id go together")
     if given.lora and not given.model:
         parser.error("--lora needs --model")
+    if given.lora_targets and not given.lora:
+        parser.error("--lora-targets needs --lora")
     if given.pack and not given.data:
         parser.error("--pack needs --data")
     if given.save_every and not (given.output or given.model):
@@ -185,7 +193,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     else:
         parser.set_defaults(steps=600, learning_rate=6e-3, sample_length=80)
     if given.lora:
-        parser.set_defaults(learning_rate=1e-3)
+        parser.set_defaults(learning_rate=1e-3, lora_targets="_proj")
     parser.set_defaults(length=1024 if given.data else 96)
     return parser.parse_args(argv)
 
@@ -211,16 +219,18 @@ def main(argv: list[str] | None = None) -> list[float]:
             data = lm_data.to_rows(sequences, args.length if args.pack else None)
             prompt, ends = sequences[0].prompt, [*ends, sequences[0].labels[-1]]
         else:
-            data = lm_data.encode_text(lm_data.python_manual(), tokenizer, args.length)
+            data = lm_data.encode_text(
+                lm_data.python_manual(), tokenizer.backend_tokenizer, args.length
+            )
             prompt = tokenizer.encode("The value of ")
         g = training_graph(config, args)
         model = g.compile(args.implementation)
         key = jax.random.key(args.seed)
         params, frozen = jax.device_get(model.load(stored, key) if args.model else model.init(key))
-        del stored  # Or the first device would hold the weights twice.
         if args.output:
             args.output.mkdir(parents=True, exist_ok=True)
-        snapshots = open_snapshots(args) if args.save_every else None
+        snapshots = open_snapshots(args, stored) if args.save_every else None
+        del stored  # Or the first device would hold the weights twice.
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 
@@ -240,8 +250,8 @@ def main(argv: list[str] | None = None) -> list[float]:
         pretrained.save(args.output, params)
         print(f"Saved {args.output / 'model.safetensors'}")
     if jax.process_index() == 0 and args.sample_length > 0:
-        sample = Sampler(config, len(prompt) + args.sample_length, args.dtype, args.implementation)
-        print(f"\n{tokenizer.decode(sample(params, prompt, ends, args.temperature))}")
+        sampler = Sampler(config, len(prompt) + args.sample_length, args.dtype, args.implementation)
+        print(f"\n{tokenizer.decode(sampler(params, prompt, ends, args.temperature))}")
     return losses
 
 

@@ -3,4 +3,6 @@
 import sys
 from pathlib import Path
 
+from .compiling import unoptimised as unoptimised
+
 sys.path.append(str(Path(__file__).parents[2] / "examples"))

@@ -1,5 +1,6 @@
 """A tiny chat model and its data, for the tests of the language-model example."""
 
+import functools
 import json
 
 import llama
@@ -42,6 +43,7 @@ def tiny_model(template=TEMPLATE):
     return pretrained
 
 
+@functools.cache
 def tiny_weights(config):
     weights = enumerate(llama.loss_graph(config).weights().items())
     return {name: normal(*weight.shape, seed=seed) / 2 for seed, (name, weight) in weights}

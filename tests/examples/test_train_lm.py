@@ -1,6 +1,7 @@
 """The language-model example, on a tiny configuration."""
 
 import dataclasses
+import functools
 import json
 import os
 import re
@@ -16,14 +17,23 @@ import lm_files
 import numpy as np
 import pytest
 import train_lm
-from jax.sharding import AxisType, NamedSharding
 from lm_sampling import Sampler
+from transformers import GenerationConfig
 
-from graph import Graph
 from tests import support
 from tests.graph.helpers import random_weights
 
-from .language_models import RECORDS, TINY, encode, save_tiny_model, tiny_weights, write_records
+from .language_models import (
+    RECORDS,
+    TINY,
+    encode,
+    save_tiny_model,
+    tiny_model,
+    tiny_weights,
+    write_records,
+)
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
 
@@ -38,12 +48,18 @@ def arguments(tmp_path):
     return [f"--{name}={value}" for name, value in options.items()]
 
 
+@functools.cache
+def reference_model(config):
+    return llama.loss_graph(config).compile("reference")
+
+
 def single_device_loss(folder):
+    """The mean over `RECORDS`, with each in a row of its own."""
     pretrained, checkpoint = lm_files.load(str(folder))
     data = lm_data.to_rows(encode(RECORDS, pretrained))
-    model = llama.loss_graph(pretrained.config).compile("reference")
+    model = reference_model(pretrained.config)
     count = np.float32((data.labels != lm_data.IGNORE).sum())
-    return float(model.apply(*model.load(checkpoint), data.tokens, data.labels, count)[0])
+    return float(model.apply(*model.load(checkpoint), *data, count)[0])
 
 
 def test_fine_tuning_on_four_devices_saves_better_weights(arguments, tmp_path, capsys):
@@ -54,20 +70,31 @@ def test_fine_tuning_on_four_devices_saves_better_weights(arguments, tmp_path, c
 
 
 @pytest.mark.slow
-def test_lora_with_every_other_option_changes_only_its_targets(arguments, tmp_path):
-    options = (
-        "--pack",
-        "--gradient-checkpointing",
-        "--mixed-precision",
-        "--lora-targets=[uv]p?_proj",
-    )
-    losses = train_lm.main([*arguments, "--lora=2", *options, "--sample-length=2"])
+def test_lora_with_every_other_option_changes_only_its_targets_and_resumes(
+    arguments, tmp_path, capsys
+):
+    arguments += ["--lora=2", "--lora-targets=[uv]p?_proj", "--pack", "--save-every=2"]
+    arguments += ["--gradient-checkpointing", "--mixed-precision"]
+    losses = train_lm.main(arguments)
     assert losses[0] == pytest.approx(single_device_loss(tmp_path), rel=1e-2)
     assert single_device_loss(tmp_path / "out") < losses[-1] < losses[0]
     before, after = (lm_files.load(str(folder))[1] for folder in (tmp_path, tmp_path / "out"))
     assert before.keys() == after.keys()
-    changed = {name.split(".")[-2] for name in before if (before[name] != after[name]).any()}
+    changed = {
+        name.split(".")[-2] for name in before if not np.array_equal(before[name], after[name])
+    }
     assert changed == {"up_proj", "v_proj"}
+
+    saved = tmp_path / "out" / "model.safetensors"
+    weights = saved.read_bytes()
+    saved.unlink()
+    assert train_lm.main(arguments) == losses[2:]
+    assert "Resuming after step 2" in capsys.readouterr().out
+    assert saved.read_bytes() == weights
+
+    saved.replace(tmp_path / "model.safetensors")  # As when --output is the --model.
+    with pytest.raises(SystemExit, match="holds a run with another --seed, --dtype, --model;"):
+        train_lm.main([*arguments, "--seed=1", "--dtype=bfloat16"])
 
 
 def losses_on_one_device(implementation):
@@ -89,27 +116,6 @@ def test_interpreted_kernels_take_the_same_steps_as_xla():
         interpreted = losses_on_one_device("interpret")
     assert interpreted == pytest.approx(losses_on_one_device("xla"), rel=1e-4)
     assert interpreted[-1] < interpreted[0]
-
-
-@pytest.mark.slow
-def test_the_whole_step_compiles_for_h100s_with_our_kernels():
-    mesh = support.gpu_mesh(data=2, axis_type=AxisType.Auto)
-
-    def placed(tree, spec):
-        sharding = NamedSharding(mesh, spec)
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree
-        )
-
-    config = llama.Config(num_hidden_layers=1)
-    model, optimiser = llama.loss_graph(config).compile(), train_lm.make_optimiser(1e-3, 10)
-    params, _ = jax.eval_shape(model.init, jax.random.key(0))
-    weights = placed((params, jax.eval_shape(optimiser.init, params)), train_lm.REPLICATED)
-    batch = placed(lm_data.Batch(*np.zeros((2, 16, 96), np.int32)), train_lm.BY_ROWS)
-    program = support.compile_for_gpu(train_lm.make_step(model, optimiser, mesh), *weights, batch)
-    names = {kernel.name for kernel in program.kernels}
-    assert names >= {"silu_gate", "silu_gate_backward", "cross_entropy_and_grad"}
-    assert "all-gather" not in program.hlo
 
 
 @pytest.mark.exhaustive
@@ -158,6 +164,11 @@ def test_a_bad_model_file_is_named(arguments, tmp_path, name, content, message):
         train_lm.main(arguments)
 
 
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(SystemExit, match="/absent is not a folder"):
+        train_lm.main([f"--model={tmp_path / 'absent'}"])  # Not a valid name on the hub either.
+
+
 def test_a_tokenizer_file_neither_pads_nor_cuts_the_data(arguments, tmp_path):
     tokenizer = lm_files.untrained(TINY).tokenizer.backend_tokenizer
     tokenizer.enable_padding(length=3)
@@ -196,33 +207,58 @@ def test_saving_keeps_what_training_does_not_change(arguments, tmp_path):
     assert set(after.ends) == {7, 256}
 
 
+def test_saving_over_another_model_keeps_none_of_its_settings(tmp_path):
+    first = tiny_model()
+    first.generation = GenerationConfig(eos_token_id=7)
+    for pretrained in first, tiny_model(template=None):
+        pretrained.save(tmp_path, tiny_weights(TINY))
+    loaded, _ = lm_files.load(str(tmp_path))
+    assert (loaded.tokenizer.chat_template, set(loaded.ends)) == (None, {256})
+
+
+def test_a_plain_llama_is_saved_and_loaded_with_a_bare_tokenizer(tmp_path):
+    llama.save(tmp_path, TINY, lm_data.byte_tokenizer(), tiny_weights(TINY))
+    config, tokenizer, weights = llama.load(str(tmp_path))
+    assert config == TINY
+    assert tokenizer.encode("!#<|endoftext|>").ids == [0, 2, 256]
+    np.testing.assert_equal(jax.device_get(weights), tiny_weights(TINY))
+    with pytest.raises(ValueError, match="a plain Llama has no qk_norm"):
+        llama.save(tmp_path, dataclasses.replace(TINY, qk_norm=True), tokenizer, weights)
+
+
+@pytest.mark.parametrize("flag", ["--lora=2", "--lora-targets=q", "--pack", "--save-every=2"])
+def test_a_flag_that_would_do_nothing_is_refused(flag, capsys):
+    with pytest.raises(SystemExit):
+        train_lm.main([flag])
+    assert f"{flag.split('=')[0]} needs --" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_packed_rows_give_the_loss_of_the_same_conversations_unpacked():
-    sequences, params = encode(RECORDS), tiny_weights(TINY)
-
-    def summed_loss(rows):
-        model = llama.loss_graph(TINY, packed=len(rows) == 3).compile()
-        return float(model.apply(params, {}, *rows[:2], np.float32(1), *rows[2:])[0])
-
-    packed, unpacked = lm_data.to_rows(sequences, 300), lm_data.to_rows(sequences)
-    assert len(packed.tokens) == 1
-    assert summed_loss(packed) == pytest.approx(summed_loss(unpacked[:2]), rel=1e-5)
-    assert summed_loss(packed) != pytest.approx(summed_loss(packed[:2]), rel=1e-3)
+    sequences, params, one = encode(RECORDS), tiny_weights(TINY), np.float32(1)
+    expected, _ = reference_model(TINY).apply(params, {}, *lm_data.to_rows(sequences), one)
+    tokens, labels, segments = lm_data.to_rows(sequences, 300)
+    model = llama.loss_graph(TINY, packed=True).compile()
+    apart, joined = (
+        model.apply(params, {}, tokens, labels, one, x)[0] for x in (segments, 0 * segments)
+    )
+    assert len(tokens) == 1
+    assert float(apart) == pytest.approx(float(expected), rel=1e-5)
+    assert float(apart) != pytest.approx(float(joined), rel=1e-3)
 
 
 def test_sampling_with_the_cache_follows_the_whole_model_and_compiles_once():
     config = dataclasses.replace(TINY, num_hidden_layers=2, windows={1: 3}, qk_norm=True)
     config = dataclasses.replace(config, tie_word_embeddings=False)
-    params, sample = tiny_weights(config), Sampler(config, 12)
-    tokens = sample(params, [5, 9, 2], ends=[])
-    g = Graph()
-    hidden, head = llama.decoder(config, g.input("int32", (1, 11)))
-    g.output(hidden @ head.T)
-    logits, _ = g.compile().apply(params, {}, np.int32([tokens[:-1]]))
-    assert tokens == [5, 9, 2, *np.argmax(logits[0, 2:], -1)]
+    params, sampler = tiny_weights(config), Sampler(config, 12)
+    whole, tokens = llama.next_token_graph(config).compile(), sampler(params, [5, 9, 2], ends=[])
+    logits = [whole.apply(params, {}, np.array([tokens]), i)[0] for i in range(2, 11)]
+    assert tokens == [5, 9, 2, *map(np.argmax, jax.device_get(logits))]
     assert len(set(tokens[3:])) > 4
-    assert sample(params, tokens[:5], ends=tokens[5:6]) == tokens[:6]
-    assert sample.step._cache_size() == 1
+    assert sampler(params, tokens[:5], ends=tokens[5:6]) == tokens[:6]
+    drawn = train_lm.sample(whole, params, [5, 9, 2], 9, end=-1)
+    assert sampler(params, [5, 9, 2], ends=[], temperature=0.6) == drawn != tokens
+    assert sampler.step._cache_size() == 1
 
 
 KILLED_AT_STEP_8 = """
@@ -235,7 +271,7 @@ train_lm.main()
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_killed_run_resumes_and_ends_with_the_same_weights(arguments, tmp_path, capsys):
     arguments += ["--steps=10", "--pack", "--length=70", "--save-every=3"]
     environment = {"JAX_NUM_CPU_DEVICES": "4", "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -10,7 +10,7 @@ import pytest
 import train_lm
 from lm_data import IGNORE
 
-from .language_models import RECORDS, TEMPLATE, chat, encode, tiny_model
+from .language_models import RECORDS, TEMPLATE, chat, encode, tiny_model, write_records
 
 LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
 
@@ -58,6 +58,47 @@ def test_tools_reach_the_template():
         encode([record])
 
 
+def test_records_as_other_tools_save_them(tmp_path):
+    user, reply = chat("ab", "c")["messages"]
+    system, tools = {"role": "system", "content": "s"}, [{"name": "f"}]
+    parts = [{"type": "text", "text": x} for x in "ab"]
+
+    def calling(arguments, content):
+        call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+        return [user, {"role": "assistant", "content": content, "tool_calls": [call]}]
+
+    saved_and_meant = [
+        ({"prompt": "a", "completion": "b", "messages": None}, {"prompt": "a", "answer": "b"}),
+        (chat("ab", "c") | {"prompt": None, "answer": None, "tools": None}, chat("ab", "c")),
+        ({"messages": [user | {"name": None}, reply | {"tool_calls": []}]}, chat("ab", "c")),
+        (chat(parts, "c"), chat("ab", "c")),
+        (chat("ab", "c") | {"system": "s"}, {"messages": [system, user, reply]}),
+        (
+            {"messages": calling('{"x": 1}', None), "tools": json.dumps(tools)},
+            {"messages": calling({"x": 1}, ""), "tools": tools},
+        ),
+    ]
+    saved, meant = zip(*saved_and_meant, strict=True)
+    assert tuple(lm_records.read(write_records(tmp_path / "data.jsonl", saved)).values()) == meant
+
+
+def test_a_turn_of_weight_0_is_not_learnt():
+    record = chat("q", "x", "r", "y")
+    record["messages"][1]["weight"] = 0
+    assert shown([record]) == ["u:q$\na:x$\nu:r$\na:[y$]"]
+
+
+def test_pairs_become_rows_with_a_bare_tokenizer(tmp_path):
+    records = [{"prompt": "!#", "answer": "$"}, {"prompt": "", "answer": "!"}]
+    pairs = lm_data.read_pairs(write_records(tmp_path / "data.jsonl", records))
+    assert pairs == [(1, "!#", "$"), (2, "", "!")]
+    tokens, labels = lm_data.encode_pairs(pairs, lm_data.byte_tokenizer(), 256, 3)
+    assert tokens.tolist() == [[0, 2, 3], [256, 0, 256]]
+    assert labels.tolist() == [[IGNORE, 3, 256], [0, 256, IGNORE]]
+    with pytest.raises(ValueError, match="line 1: 3 tokens, but --length is 2"):
+        lm_data.encode_pairs(pairs, lm_data.byte_tokenizer(), 256, 2)
+
+
 def test_answers_past_the_length_are_reported_by_their_line(capsys):
     records = [{"prompt": "ab", "answer": "c"}, chat("q", "x", "r", "y")]
     assert shown(records, limit=8) == ["ab[c$]", "u:q$\na:[x$]"]
@@ -71,6 +112,7 @@ def test_answers_past_the_length_are_reported_by_their_line(capsys):
     [
         (None, "x", "the model has no chat template"),
         ("{{ raise_exception('No.') }}", "x", "the chat template refuses it: No"),
+        ("{{ messages | length }}" + TEMPLATE, "x", "the chat template changes the prompt"),
         (TEMPLATE, "a <|endoftext|>", r"a message holds '<\|endoftext\|>'"),
     ],
 )
@@ -112,7 +154,15 @@ def test_files_as_editors_save_them(tmp_path, encoding, separator):
         (b'{"prompt": "a", "answer": 4}', '"answer" must be a string, got 4'),
         (b'{"prompt": "\xe9", "answer": "b"}', "not valid UTF-8"),
         (b'{"prompt": "\\ud800", "answer": "b"}', ".*surrogates"),
+        (b'{"conversations": []}', 'expected an object with "messages".*conversations'),
         (b'{"messages": "Hi"}', '"messages" must be a list'),
+        (b'{"messages": [{"role": "user", "content": [{"image": 1}]}]}', '"text" is missing'),
+        (b'{"messages": [{"role": "assistant", "weight": 0.5}]}', '"weight" must be 0 or 1'),
+        (b'{"messages": [{"role": "assistant", "tool_calls": "f"}]}', '"tool_calls" must be'),
+        (
+            b'{"messages": [{"role": "assistant", "tool_calls": [{"arguments": "{"}]}]}',
+            '"arguments" is',
+        ),
         (b'{"messages": [{"role": "user", "content": "a"}]}', "there is no assistant turn"),
         (b'{"messages": [{"role": "assistant", "content": "a"}]}', "the assistant speaks first"),
         (b'{"messages": [{"role": "gpt", "content": "a"}]}', "the role 'gpt'"),

@@ -1,13 +1,17 @@
 """SmolLM2-135M, built from the IR, against figures from PyTorch and transformers in float32."""
 
+import functools
+
 import jax
 import llama
 import lm_files
 import numpy as np
-import optax
 import pytest
 
 from graph import Graph, ops
+from tests.support.covering import exhaustive
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 PROMPT = [17872, 42, 1812, 314, 260, 3575, 282, 4649, 47, 198, 21350, 42]
 ANSWER = [378, 3575, 282, 4649, 314, 7042, 30]
@@ -15,7 +19,7 @@ TOKENS = np.int32([(PROMPT + ANSWER)[:-1]])
 LABELS = np.int32([[-100] * (len(PROMPT) - 1) + ANSWER])
 
 
-@pytest.fixture(scope="module")
+@functools.cache
 def decoded():
     """The hidden states and the head's weight, and the pullback from them to the weights."""
     pretrained, checkpoint = lm_files.load("HuggingFaceTB/SmolLM2-135M")
@@ -26,9 +30,9 @@ def decoded():
     return jax.vjp(lambda params: model.apply(params, state, TOKENS)[0], params)
 
 
-@pytest.mark.parametrize("implementation", ["xla", "interpret"])
-def test_loss_and_gradient_norm(decoded, implementation):
-    (hidden, weight), pullback = decoded
+@pytest.mark.parametrize("implementation", ["xla", exhaustive("interpret")])
+def test_loss_and_gradient_norm(implementation):
+    (hidden, weight), pullback = decoded()
     g = Graph()
     g.output(
         ops.LinearCrossEntropy()(*(g.input(x.dtype, x.shape) for x in (hidden, weight, LABELS)))
@@ -38,4 +42,7 @@ def test_loss_and_gradient_norm(decoded, implementation):
         (hidden, weight)
     )
     assert float(loss) == pytest.approx(0.377838, rel=1e-3)
-    assert float(optax.tree.norm(pullback(cotangents))) == pytest.approx(11.4821, rel=1e-3)
+    squares = [
+        np.square(np.asarray(x)).sum(dtype=float) for x in jax.tree.leaves(pullback(cotangents))
+    ]
+    assert np.sqrt(sum(squares)) == pytest.approx(11.4821, rel=1e-3)

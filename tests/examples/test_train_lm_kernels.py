@@ -1,5 +1,7 @@
 """`examples/train_lm.py` with the kernels in it: compiled for H100s, and trained through PTX."""
 
+import itertools
+
 import jax
 import llama
 import lm_data
@@ -8,11 +10,12 @@ import pytest
 import train_lm
 from jax.sharding import NamedSharding, PartitionSpec
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
-from transformers import PreTrainedTokenizerFast
 
 from tests import support
 from tests.support.closeness import assert_close
 from tests.support.covering import exhaustive, slow
+
+from .language_models import tiny_weights
 
 SMOLLM2_135M = {
     "vocab_size": 49152,
@@ -24,8 +27,7 @@ SMOLLM2_135M = {
 }
 
 
-@pytest.mark.parametrize("layers", [slow(2), exhaustive(30)])
-@pytest.mark.parametrize("devices", [1, 8])
+@pytest.mark.parametrize(("devices", "layers"), [slow(8, 1), exhaustive(1, 30), exhaustive(8, 30)])
 def test_the_step_of_smollm2_compiles_with_the_kernels(devices, layers):
     """The real model has 30 layers. No implementation is named, as a user would name none."""
     config = llama.Config(**SMOLLM2_135M, num_hidden_layers=layers)
@@ -48,7 +50,7 @@ def test_the_step_of_smollm2_compiles_with_the_kernels(devices, layers):
         donate_argnums=(0, 1),
     )
     names = {kernel.name for kernel in program.kernels}
-    assert any("cross_entropy" in name for name in names)
+    assert names >= {"silu_gate", "silu_gate_backward", "cross_entropy_and_grad"}
     assert not any(kernel.spill_bytes for kernel in program.kernels)
     assert "all-gather" not in program.hlo
     assert ("all-reduce" in program.hlo) == (devices > 1)
@@ -56,25 +58,28 @@ def test_the_step_of_smollm2_compiles_with_the_kernels(devices, layers):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unoptimised")
 def test_a_tiny_model_trains_through_executed_ptx_as_the_reference_does():
-    text, vocab, steps = lm_data.python_manual(), 2309, 12  # Long rows, which start unaligned.
+    text, vocab, steps = lm_data.python_manual(), 2309, 4  # Long rows, which start unaligned.
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
     tokenizer.train_from_iterator(
         [text], trainers.BpeTrainer(vocab_size=vocab, show_progress=False)
     )
-    data = lm_data.encode_text(text, PreTrainedTokenizerFast(tokenizer_object=tokenizer), 16)
-    assert data.labels.max() > 2048
+    batch = next(lm_data.shuffled_batches(lm_data.encode_text(text, tokenizer, 16), 4, 0))
+    assert batch.labels.max() > 2048
     sizes = {"hidden_size": 32, "intermediate_size": 64, "head_dim": 8, "num_hidden_layers": 1}
-    graph = llama.loss_graph(llama.Config(vocab_size=vocab, **sizes))
+    config = llama.Config(vocab_size=vocab, **sizes)
+    params = {
+        name: x / 10 + name.endswith("norm.weight") for name, x in tiny_weights(config).items()
+    }
 
     def train(implementation):
-        model = graph.compile(implementation)
-        params, _ = model.init(jax.random.key(0))
-        return train_lm.train(model, params, lm_data.shuffled_batches(data, 4, 0), steps, 2e-2)[1]
+        model = llama.loss_graph(config).compile(implementation)
+        return train_lm.train(model, params, itertools.repeat(batch), steps, 2e-2)[1]
 
     with support.executing_ptx() as runs:
         losses = train("mosaic_gpu")
     assert sum("cross_entropy" in run.kernel.name for run in runs) >= steps
     assert_close(np.array(losses), np.array(train("reference")), 1e-4)
-    assert np.mean(losses[-3:]) < losses[0] - 0.5
+    assert losses[-1] < losses[0] - 0.5

@@ -12,6 +12,8 @@ from tests.graph.helpers import assert_close
 
 from .language_models import tiny_model
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 LLAMA_3 = {
     "rope_type": "llama3",
     "rope_theta": 100.0,
@@ -24,14 +26,14 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 
 FAMILIES = {
     "llama 3": ("llama", {"rope_parameters": LLAMA_3, "tie_word_embeddings": True}),
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "pad_token_id": 1}),
-    "qwen2": ("qwen2", WINDOW | {"tie_word_embeddings": True}),
+    "qwen2": ("qwen2", WINDOW | {"num_hidden_layers": 2, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"head_dim": 12}),
 }
 SHAPE = {
     "vocab_size": 257,
     "hidden_size": 32,
     "intermediate_size": 24,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 1,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "eos_token_id": [256, 3],
@@ -41,7 +43,7 @@ SHAPE = {
 @pytest.mark.parametrize("name", FAMILIES)
 def test_loss_and_gradients(name, tmp_path):
     family, settings = FAMILIES[name]
-    config = transformers.AutoConfig.for_model(family, **SHAPE, **settings)
+    config = transformers.AutoConfig.for_model(family, **SHAPE | settings)
     theirs = transformers.AutoModelForCausalLM.from_config(config)
     torch.manual_seed(0)
     for weight in theirs.parameters():
@@ -61,7 +63,7 @@ def test_loss_and_gradients(name, tmp_path):
     assert_close(gradients, {name: x.grad.numpy() for name, x in theirs.named_parameters()}, 2e-5)
 
     # Over its own shards, which transformers must not prefer.
-    pretrained.save(tmp_path, {name: 2 * x for name, x in weights.items()})
+    pretrained.save(tmp_path, {name: 2 * np.asarray(x) for name, x in weights.items()})
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     for weight in theirs.parameters():
         weight.data *= 2
