@@ -52,22 +52,29 @@ def standard_library_pairs() -> Pairs:
 
 
 def read_pairs(path: Path) -> Pairs:
+    """A UTF-8 file with no header. Quotes are part of the text."""
+    try:
+        lines = path.read_text("utf-8-sig").split("\n")  # `splitlines` also splits inside a text.
+    except (OSError, UnicodeDecodeError) as error:
+        raise SystemExit(f"{path} can't be read as UTF-8 text: {error}") from None
     pairs = []
-    for number, line in enumerate(path.read_text("utf-8-sig").splitlines(), 1):
-        if line.count("\t") == 1:
-            query, answer = line.split("\t")
-            pairs.append((query, answer))
-        elif line.strip():
+    for number, line in enumerate(lines, 1):
+        texts = [text.strip() for text in line.rstrip().split("\t")]  # Or "a " would be a class.
+        if len(texts) == 2 and all(texts):
+            pairs.append((texts[0], texts[1]))
+        elif any(texts):
             raise SystemExit(f"{path}, line {number}: expected two texts with a tab between them.")
     return pairs
 
 
-def tokenize(texts: list[str]) -> Tokens:
+def tokenize(texts: list[str], length: int = MAX_TOKENS) -> Tokens:
     """The model's inputs, by name. One length for all texts means one compiled program."""
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_truncation(MAX_TOKENS)
-    tokenizer.enable_padding(length=MAX_TOKENS)
+    tokenizer.enable_truncation(length)
+    tokenizer.enable_padding(length=length)
     encodings = tokenizer.encode_batch(texts)
+    if count := sum(bool(encoding.overflowing) for encoding in encodings):
+        print(f"{count} of {len(texts)} texts are cut at --length, {length} tokens")
     return {
         "input_ids": np.array([encoding.ids for encoding in encodings]),
         "attention_mask": np.array([encoding.attention_mask for encoding in encodings]),
@@ -146,7 +153,7 @@ def tune_classifier(
 ) -> tuple[Weights, Weights]:
     import onnxruntime
 
-    tokens = tokenize([text for text, _ in pairs])
+    tokens = tokenize([text for text, _ in pairs], options.length)
     classes, labels = np.unique([label for _, label in pairs], return_inverse=True)
     g = classifier(load_onnx(source), len(classes))
     model = g.compile()
@@ -167,7 +174,7 @@ def tune_classifier(
 
 
 def tune_encoder(source: str, pairs: Pairs, options: argparse.Namespace) -> tuple[Weights, Weights]:
-    tokens = tokenize([text for pair in pairs for text in pair])
+    tokens = tokenize([text for pair in pairs for text in pair], options.length)
     model = load_onnx(source).compile()
     params, state = model.init()
 
@@ -187,12 +194,15 @@ def main(arguments: list[str] | None = None) -> tuple[Weights, Weights]:
     add("output", type=Path, help="where to write the tuned model")
     add("--classify", action="store_true", help="train a classifier, and not the encoder")
     add("--pairs", type=Path, help="a file of lines `query<TAB>answer`, or `text<TAB>class`")
+    add("--length", type=int, default=MAX_TOKENS, help="tokens kept of a text (default: 24)")
     add("--steps", type=int, default=60)
     add("--batch-size", type=int, default=16)
     add("--learning-rate", type=float, help="default: 5e-5, or 3e-3 with --classify")
     options = parser.parse_args(arguments)
     if options.learning_rate is None:
         options.learning_rate = 3e-3 if options.classify else 5e-5
+    if not 3 <= options.length <= 512:
+        parser.error(f"--length is {options.length}, but this model takes 3 to 512 tokens")
     if not options.output.parent.is_dir():
         parser.error(f"the folder {options.output.parent} does not exist")
 

@@ -2,18 +2,26 @@ import re
 
 import numpy as np
 import onnx
+import pytest
 from huggingface_hub import hf_hub_download
 
 from examples import finetune_onnx
 from graph import load_onnx
 from tests.support.onnx_models import run_onnxruntime
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 def test_it_learns_and_onnxruntime_gives_the_tuned_outputs(tmp_path, capsys):
-    path = tmp_path / "tuned.onnx"
-    params, state = finetune_onnx.main([str(path), "--steps", "12"])
-    before, after = map(float, re.findall(r"loss (\S+),", capsys.readouterr().out))
+    path, pairs = tmp_path / "tuned.onnx", tmp_path / "pairs.tsv"
+    pairs.write_text(
+        "\n".join(map("\t".join, finetune_onnx.standard_library_pairs()[::3])), "utf-8"
+    )
+    params, state = finetune_onnx.main([str(path), f"--pairs={pairs}", "--steps=4", "--length=12"])
+    printed = capsys.readouterr().out
+    before, after = map(float, re.findall(r"loss (\S+),", printed))
     assert after < 0.9 * before
+    assert "texts are cut at --length, 12 tokens" in printed
 
     source = hf_hub_download(finetune_onnx.REPOSITORY, "onnx/model.onnx")
     tokens = finetune_onnx.tokenize(["Return the square root of x.", "math sqrt"])
@@ -25,7 +33,7 @@ def test_it_learns_and_onnxruntime_gives_the_tuned_outputs(tmp_path, capsys):
 
 def test_a_classifier_learns_and_onnxruntime_gives_its_logits(tmp_path, capsys):
     path = tmp_path / "classifier.onnx"
-    params, state = finetune_onnx.main([str(path), "--classify", "--steps", "20"])
+    params, state = finetune_onnx.main([str(path), "--classify", "--steps=20", "--length=10"])
     before, after, exported = map(float, re.findall(r"accuracy (\S+)%", capsys.readouterr().out))
     assert exported == after > before + 30
     assert len(params) == 4 * 2 * 2 + 2  # Layers, maps and factors; and the head.
@@ -33,6 +41,6 @@ def test_a_classifier_learns_and_onnxruntime_gives_its_logits(tmp_path, capsys):
     onnx.checker.check_model(path, full_check=True)
     source = load_onnx(hf_hub_download(finetune_onnx.REPOSITORY, "onnx/model.onnx"))
     model = finetune_onnx.classifier(source, len(params["classifier.bias"])).compile()
-    tokens = {name: x[:, :9] for name, x in finetune_onnx.tokenize(["A sine.", "Copy it."]).items()}
+    tokens = finetune_onnx.tokenize(["A sine.", "Copy it."], 9)
     (logits,) = run_onnxruntime(path, *tokens.values())
     np.testing.assert_allclose(logits, model.apply(params, state, tokens)[0], atol=1e-4)
