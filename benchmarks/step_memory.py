@@ -8,9 +8,7 @@ The graph is that of examples/llama.py in bfloat16, with float32 weights and Ada
 
 import argparse
 import math
-import sys
 import warnings
-from pathlib import Path
 from unittest import mock
 
 import jax
@@ -18,13 +16,11 @@ import numpy as np
 import optax
 
 import graph
+from examples import llama
 from graph.ops.attention import dispatch
 from tests import support
 
 from .rivals import plain_linear_cross_entropy
-
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-import llama
 
 LLAMA_1B = llama.Config(
     vocab_size=128256,
@@ -38,7 +34,9 @@ LLAMA_1B = llama.Config(
 VARIANTS = "all scores", "as it is", "checkpoint"
 
 
-def temporaries(variant, tokens, our_loss=True, config=LLAMA_1B):
+def temporaries(
+    variant: str, tokens: int, our_loss: bool = True, config: llama.Config = LLAMA_1B
+) -> float:
     """In GB, by XLA's memory analysis. The weights and AdamW's state are donated."""
     if our_loss:
         g = llama.loss_graph(config, "bfloat16")
@@ -48,13 +46,13 @@ def temporaries(variant, tokens, our_loss=True, config=LLAMA_1B):
     model = (graph.checkpoint(g) if variant == "checkpoint" else g).compile()
     optimiser = optax.adamw(1e-4)
 
-    def loss(params, ids, labels):
+    def loss(params: dict, ids: jax.Array, labels: jax.Array) -> jax.Array:
         if our_loss:
             return model.apply(params, {}, ids, labels, np.float32(tokens), training=True)[0]
         (hidden, head), _ = model.apply(params, {}, ids, training=True)
         return plain_linear_cross_entropy(hidden[0], head.astype("bfloat16"), labels[0])
 
-    def step(params, state, *others):
+    def step(params: dict, state: optax.OptState, *others: jax.Array) -> tuple:
         updates, state = optimiser.update(jax.grad(loss)(params, *others), state, params)
         return optax.apply_updates(params, updates), state
 
@@ -68,7 +66,7 @@ def temporaries(variant, tokens, our_loss=True, config=LLAMA_1B):
     return program.memory.temp_size_in_bytes / 1e9
 
 
-def main(argv=None):
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", default=[8192, 32768])
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))

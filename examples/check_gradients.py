@@ -58,7 +58,7 @@ def check_model(implementation: pallas_ops.Implementation | None) -> None:
     images = np.random.default_rng(0).standard_normal((4, 2, 7, 9), np.float32)
 
     @jax.jit
-    def logits(params, images):
+    def logits(params: dict, images: jax.Array) -> jax.Array:
         # One key, so that every evaluation drops the same units.
         return model.apply(params, state, images, training=True, key=jax.random.key(1))[0]
 

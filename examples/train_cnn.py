@@ -17,6 +17,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 import optax
+from jax import Array
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
@@ -66,7 +67,7 @@ def fit(
     batch_size: int,
     seed: int,
     log: Callable[[str], None] = print,
-) -> Callable[[np.ndarray], jax.Array]:
+) -> Callable[[np.ndarray], Array]:
     """Trains a model, and returns it as a function from images to log-probabilities."""
     model = lenet5().compile()
     params, state = model.init(jax.random.key(seed))
@@ -75,8 +76,8 @@ def fit(
     moments = optimiser.init(params)
 
     @jax.jit
-    def step(params, moments, images, labels):
-        def loss(params):
+    def step(params: dict, moments: optax.OptState, images: Array, labels: Array) -> tuple:
+        def loss(params: dict) -> Array:
             log_probabilities, _ = model.apply(params, state, images, training=True)
             targets = optax.smooth_labels(jax.nn.one_hot(labels, 10), smoothing)
             return -(targets * log_probabilities).sum(1).mean()

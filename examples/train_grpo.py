@@ -90,11 +90,14 @@ def train(steps: int = 200, seed: int = 0) -> tuple[float, float]:
                 objective, *head(params), *extras, mask=IS_ANSWER, has_aux=True
             )
 
-        for _ in range(UPDATES):
+        def update(carry: tuple, _: None) -> tuple:
+            params, moments = carry
             gradients, entropy = jax.grad(loss, has_aux=True)(params)
             updates, moments = optimizer.update(gradients, moments)
-            params = optax.apply_updates(params, updates)
-        return params, moments, entropy.mean(where=IS_ANSWER)
+            return (optax.apply_updates(params, updates), moments), entropy.mean(where=IS_ANSWER)
+
+        (params, moments), entropies = jax.lax.scan(update, (params, moments), length=UPDATES)
+        return params, moments, entropies[-1]
 
     params, moments = start, optimizer.init(start)
     for step in range(steps):

@@ -5,6 +5,8 @@ import pallas_ops
 from examples.check_gradients import check_kernels, main
 from tests.support.covering import exhaustive
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("implementation", [None, exhaustive("interpret")])
