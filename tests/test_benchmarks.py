@@ -11,6 +11,9 @@ import pytest
 
 from benchmarks import cases, timing
 from tests import support
+from tests.examples.compiling import unoptimised as unoptimised
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 BENCHMARKS = Path(timing.__file__).parent
 

@@ -8,6 +8,10 @@ from pathlib import Path
 import jax
 import pytest
 
+from tests.examples.compiling import unoptimised as unoptimised
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 SOURCES = [*ROOT.glob("pallas_ops/**/*.py"), *ROOT.glob("graph/**/*.py")]

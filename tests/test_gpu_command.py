@@ -13,8 +13,24 @@ import pytest
 from benchmarks import cases, programs
 from benchmarks.gpu import clock, stages
 from benchmarks.gpu.jobs import Settings
+from tests.examples.compiling import unoptimised as unoptimised
+from tests.support.covering import exhaustive, slow
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 ROOT = Path(__file__).parents[1]
+
+WITH_ONE_CASE = """
+import dataclasses, sys
+from benchmarks import cases
+from benchmarks.gpu import __main__, stages
+
+case = cases.loss(4, 64, "bfloat16")
+ours, sweep = dict([case.ours.popitem()]), {"row_warpgroups": [2]}
+case = dataclasses.replace(case, ours=ours, sweep=sweep)
+stages.checked = stages.timed = stages.tuned = lambda _: [case]
+sys.exit(__main__.main())
+"""
 
 # Runs the command with a table of faulty cases, and a sound one after each.
 WITH_FAULTS = """
@@ -48,7 +64,9 @@ ours = {
     "after a crash": sound,
     "unsteady": unsteady,
 }
-stages.checked = lambda _: [dataclasses.replace(cases.loss(2, 128256, "bfloat16"), ours=ours)]
+case = dataclasses.replace(cases.loss(2, 128256, "bfloat16"), ours=ours, sweep={})
+stages.checked = lambda _: [case]
+stages.tuned = lambda _: [dataclasses.replace(case, ours={"no softmax": no_softmax})]
 sys.exit(__main__.main())
 """
 
@@ -83,12 +101,12 @@ def run(folder, *options, script=None, **variables):
     return done, [*map(json.loads, path.read_text().splitlines())] if path.exists() else []
 
 
-@pytest.mark.slow
-def test_it_runs_to_its_end(tmp_path):
+@pytest.mark.parametrize("script", [slow(WITH_ONE_CASE), exhaustive(None)], ids=["one case", "all"])
+def test_it_runs_to_its_end(tmp_path, script):
     sanitizer = tmp_path / "compute-sanitizer"  # A stand-in, which runs what follows its options.
     sanitizer.write_text('#!/bin/sh\nshift 6\nexec "$@"\n')
     sanitizer.chmod(0o755)
-    done, results = run(tmp_path, "--small", PATH=f"{tmp_path}:{os.environ['PATH']}")
+    done, results = run(tmp_path, "--small", script=script, PATH=f"{tmp_path}:{os.environ['PATH']}")
     assert done.returncode == 0, done.stdout + done.stderr
     assert {x["stage"] for x in results if x["status"] == "ok"} == set(stages.STAGES)
     assert {x["candidate"] for x in results if x["status"] != "ok"} <= {"Liger"}
@@ -96,14 +114,16 @@ def test_it_runs_to_its_end(tmp_path):
     assert all(0 < x["device_seconds"] < 10 for x in timed)
     summary = (tmp_path / "summary.txt").read_text()
     assert done.stdout.endswith(summary)
-    for name in "device copy", "optax", "plain XLA", "chunked JAX", "torch.compile", "best of":
+    for name in "device copy", "optax", "plain XLA", "torch.compile", "best of":
         assert name in summary
+    assert script or "chunked JAX" in summary
 
 
 @pytest.mark.slow
 def test_a_faulty_case_costs_only_itself(tmp_path):
-    done, results = run(tmp_path, "check", "--small", script=WITH_FAULTS)
+    done, [*results, tuned] = run(tmp_path, "check", "tune", "--small", script=WITH_FAULTS)
     assert done.returncode == 1, done.stderr
+    assert tuned["status"] == "wrong" and "host_seconds" not in tuned
     assert {x["candidate"]: x["status"] for x in results} == {
         "no softmax": "wrong",
         "raises": "failed",
@@ -147,6 +167,15 @@ def test_large_results_are_compared_in_blocks_to_their_last_element(monkeypatch)
     assert programs.largest_error(case, function, inputs, wrong) > 1
     assert programs.same_bits(case, right, jnp.copy(right))
     assert not programs.same_bits(case, right, wrong)
+
+
+@pytest.mark.slow
+def test_every_case_traces_and_its_rivals_give_the_same_shapes():
+    sizes = stages.Sizes(small=True)
+    for case in {x.title: x for x in stages.checked(sizes) + stages.timed(sizes)}.values():
+        inputs, functions = case.inputs(), (case.ours | case.rivals).values()
+        results = (jax.tree.leaves(jax.eval_shape(function, *inputs)) for function in functions)
+        assert len({tuple(x.shape for x in leaves) for leaves in results}) == 1, case.title
 
 
 def test_the_real_tables_have_no_two_jobs_of_one_name():

@@ -87,7 +87,9 @@ def time_jax(
     with _kernels(settings):
         program = programs.compile_for(case, function, inputs, variant)
     if function in case.ours.values():
-        yield _verdict(case, function, program(*arguments()))
+        yield (verdict := _verdict(case, function, program(*arguments())))
+        if verdict.get("status") == "wrong":
+            return
     yield {"temporary_bytes": program.memory_analysis().temp_size_in_bytes}
     yield {"host_seconds": timing.compare({"": program}, arguments, rounds=3)[""]}
     if settings.host_clock:
