@@ -49,10 +49,6 @@ def _gradient(softmax: Softmax, row: Any, x: Ref, label: Array, weights: Ref, d:
         row.patch(x, label, softmax.gradient(row, d.label_score, weight, d, True))
 
 
-def _clear_if_dropped(row: rows.Row, x: Ref, label: Array) -> None:
-    row.when(label == DROPPED, lambda row: row.map(x, lambda tile: tile.full(0)))
-
-
 def _launch(softmax: Softmax, *arguments: Any, **options: Any) -> Any:
     # The most that spills nothing. Plain short rows would cost 1.5 more instructions at 32.
     is_plain = not (softmax.smoothing or softmax.softcap or softmax.entropy or softmax.argmax)
@@ -84,8 +80,7 @@ def backward(*operands: Any, softmax: Softmax, **options: Any) -> Array:
     ) -> None:
         label, inverse, d = jax.tree.map(row.load, (labels, inverse, d))
         own = softmax.tempered(inverse)
-        row.when(label != DROPPED, lambda row: _gradient(own, row, x, label, weights, d))
-        _clear_if_dropped(row, x, label)
+        row.when(label != DROPPED, lambda row: _gradient(own, row, x, label, weights, d), zeroed=x)
 
     softmax = softmax.tempered(operands[3])
     return _launch(softmax, cross_entropy_backward, operands, operands[0], in_place=True, **options)
@@ -105,7 +100,8 @@ def fused(*operands: Any, objective: CrossEntropy, **options: Any) -> tuple[RowS
             _gradient(softmax, row, x, label, weights, objective.cotangent(stats, by_row))
 
         row.when(label != DROPPED, both)
-        _clear_if_dropped(row, x, label)
+        # The row fills its registers anyway, so `zeroed` would only add instructions.
+        row.when(label == DROPPED, lambda row: row.map(x, lambda tile: tile.full(0)))
 
     stats = softmax.stats_like(labels.shape, logits.dtype, class_weights is not None)
     return _launch(

@@ -86,9 +86,7 @@ def _launch(
         def kept(row: rows.Row) -> None:
             jax.tree.map(row.store, rest[-1][0], body(row, logits, label, *numbers))
 
-        row.when(label != DROPPED, kept)
-        if in_place:
-            row.when(label == DROPPED, lambda row: row.map(logits.student, lambda x: x.full(0)))
+        row.when(label != DROPPED, kept, zeroed=logits.student if in_place else None)
 
     kernel.__name__ = body.__name__
     # A tile is of two rows, so half the loads of each take the same registers.

@@ -16,7 +16,7 @@ from ..core.dispatch import Implementation, resolve
 from ..core.operands import FLOATS, INTEGERS, as_array, is_python_number, is_symbolic
 from ..core.partition import MeshAxes, mesh_axes
 from .objective import CrossEntropy, RowWeights, Targets
-from .rows import first_class, own_columns
+from .rows import fill_dropped, first_class, own_columns
 from .sources import Loss
 from .statistics import DROPPED, ELSEWHERE, Softmax
 
@@ -45,7 +45,7 @@ class Batch(NamedTuple):
     """The traced arguments of a cross-entropy, once they are checked."""
 
     labels: Array  # As in `Targets`.
-    token_weights: Array  # 0 for a dropped row.
+    token_weights: Array  # Of the labels' rank, or a scalar 1 if none are given.
     class_weights: Array | None
     probabilities: Array | None = None  # Soft labels.
 
@@ -211,9 +211,7 @@ def read_batch(
             raise ValueError(
                 f"{op}: class_weights has shape {table.shape}, but needs ({whole_vocab},)."
             )
-    xp = jnp if isinstance(kept, jax.Array) else np
-    token_weights = jnp.asarray(xp.where(kept, weights, 0), dtype)
-    return Batch(read_columns(op, codes, kept, whole_vocab), token_weights, table)
+    return Batch(read_columns(op, codes, kept, whole_vocab), jnp.asarray(weights, dtype), table)
 
 
 def whole_vocabulary(op: str, vocab: int, axis_name: MeshAxes) -> int:
@@ -256,10 +254,14 @@ def own_classes(class_weights: Array, vocab: int, axis_name: MeshAxes) -> Array:
 
 def to_targets(loss: Loss, batch: Batch, source: Array, vocab: int) -> tuple[Targets, Array]:
     """The targets for the rows of `source`, and the denominator of their mean."""
-    labels, shares = like_rows(source, lax.stop_gradient(batch[:2]))
-    weights = RowWeights(jnp.where(labels == ELSEWHERE, jnp.nan, shares))
+    given = jnp.broadcast_to(lax.stop_gradient(batch.token_weights), batch.labels.shape)
+    labels, given = like_rows(source, (batch.labels, given))
+    weights = RowWeights(fill_dropped(labels, jnp.where(labels == ELSEWHERE, jnp.nan, given), 0))
+    shares = fill_dropped(labels, given, 0)
     if batch.class_weights is None:
-        return Targets(labels, weights), shares.sum()
+        is_weighted = batch.token_weights.ndim == labels.ndim  # A count needs no array of ones.
+        count = shares.sum() if is_weighted else (labels != DROPPED).sum().astype(given.dtype)
+        return Targets(labels, weights), count
     table = own_classes(batch.class_weights, vocab, loss.axis_name)
     columns = own_columns(labels, first_class(vocab, loss.axis_name), vocab)
     rows, classes = jax.typeof(columns).sharding, jax.typeof(table).sharding

@@ -128,6 +128,13 @@ def test_short_rows_share_a_block(vocab, rows_in_a_block, instructions):
     assert counts.bytes_in_flight * kernel.threads * kernel.resident_blocks >= 16 << 10
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("vocab", "resident"), [(100, 8), (1000, 6)])
+def test_the_backward_pass_over_short_rows_takes_few_registers(vocab, resident):
+    _, backward = compiled(jax.grad(cross_entropy), 65536, vocab).kernels
+    assert backward.resident_blocks >= resident
+
+
 @pytest.mark.parametrize("vocab", [10, 5001])
 def test_a_dropped_row_is_not_read(vocab):
     logits, _ = random_batch((3, vocab), BF16)

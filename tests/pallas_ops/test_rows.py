@@ -111,6 +111,29 @@ def test_picked_elements_and_conditional_rows_in_place(length, implementation):
     np.testing.assert_array_equal(differences, x - np.float32([[x[0, -1]], [x[1, 0]], [0]]))
 
 
+@covering(
+    length=[7, 200, 2100],
+    dtype=[BF16, np.float32],
+    implementation=["mosaic_gpu", "interpret"],
+    quick=[],
+    always={"length": 200, "dtype": BF16, "implementation": "mosaic_gpu"},
+    slow=["length", "dtype", "implementation"],
+)
+def test_rows_that_are_left_out_can_be_zeroed(length, dtype, implementation):
+    """Under two conditions, and in a last block that has rows to spare."""
+
+    def increment(row, x, flags, out):
+        def inner(row):
+            row.when(flag > 1, lambda row: row.map(out, lambda tile: tile.load(x) + 1), zeroed=out)
+
+        flag = row.load(flags)
+        row.when(flag > 0, inner, zeroed=out)
+
+    x, flags = normal((4, length), dtype), np.int32([2, 1, 0, 2])
+    got = launcher(increment, like(x), implementation, Tuning())(x, flags)
+    assert_close(got, np.where(flags[:, None] > 1, np.float64(x) + 1, 0), one_rounding())
+
+
 @pytest.mark.slow
 @only_on("mosaic_gpu")
 def test_more_reductions_than_scratch_slots(implementation):

@@ -159,8 +159,9 @@ def _accesses(memory: Any, stored: Any, dtype: Any, window: Window, *operands: A
     def advance(pointer: Any, distance: Any) -> Any:
         return mgpu.utils.getelementptr(pointer, [_resize(distance, jnp.int64)], element)
 
+    if row_start:
+        start = arith.addi(*(_resize(x, jnp.int64) for x in (start, *row_start)))
     base = advance(mgpu.utils.memref_ptr(memory), start)
-    base = advance(base, *row_start) if row_start else base
     width, vec_size = window.width or window.vec_size, window.vec_size
     if window.positions is None:  # Of the ways to form these pointers, this takes fewest registers.
         steps = [i for i in range(0, window.size, width) if i % (LANES * vec_size) < vec_size]

@@ -152,8 +152,11 @@ class Row(_Vectors, abc.ABC):
         """The element in `column` of a `[rows, length]` or `[length]` operand; 0 if negative."""
 
     @abc.abstractmethod
-    def when(self, condition: Array, body: Callable[["Row"], Any]) -> None:
-        """Runs `body(row)` if `condition` holds. If not, no element is read and nothing written."""
+    def when(self, condition: Array, body: Callable[["Row"], Any], zeroed: Ref = None) -> None:
+        """Runs `body(row)` if `condition` holds. If not, no element is read and nothing written.
+
+        The exception is `zeroed`, a result that `body` maps into, whose row then gets zeros.
+        """
 
     @abc.abstractmethod
     def _load(self, tile: Tile, ref: Ref, fill: float) -> Array: ...
@@ -180,7 +183,7 @@ class ShortRow(Row):
         columns = threads.broadcast(self._first, self._steps.size, vec_size) + self._steps
         start = memory.offset(block, per_block * length)
         window = Window(start, columns.size, vec_size, length, columns, threads_per_row, exists)
-        self._tile = Tile(self, window)
+        self._tile, self._zeroed = Tile(self, window), dict[int, Array | None]()
 
     def is_column(self, column: Array) -> Array:
         """`tile.columns == tile.broadcast(column)`, as comparisons with constants."""
@@ -190,22 +193,24 @@ class ShortRow(Row):
         return step(self._tile, None)
 
     def map(self, ref: Ref, compute: Callable[[Tile], Array]) -> None:
-        self._store(ref, self._tile.window, compute(self._tile))
+        window, values = self._tile.window, compute(self._tile).astype(ref.dtype)
+        if id(ref) in self._zeroed:  # A second, conditional store of zeros takes more registers.
+            values = threads.zero_unless(window.active, values, window.vec_size)
+            window = window._replace(active=self._zeroed[id(ref)])
+        memory.store(ref, window, values)
 
     def store(self, ref: Ref, number: Array) -> None:
-        self._store(ref, self.window._replace(active=self._tile.window.active), number)
-
-    def _store(self, ref: Ref, window: Window, values: Array) -> None:
-        threads.compute_now(values, window.vec_size)
-        memory.store(ref, window, values.astype(ref.dtype))
+        window = self.window._replace(active=self._tile.window.active)
+        memory.store(ref, window, number.astype(ref.dtype))
 
     def pick(self, ref: Ref, column: Array) -> Array:
         values = self._tile.load(ref)
         own = threads.select(self.is_column(column), values, self._tile.window.vec_size)
         return threads.reduce("sum", own, threads=self.threads_per_tile)
 
-    def when(self, condition: Array, body: Callable[[Row], Any]) -> None:
+    def when(self, condition: Array, body: Callable[[Row], Any], zeroed: Ref = None) -> None:
         row, window = self._branch(), self._tile.window
+        row._zeroed = {id(zeroed): window.active} | self._zeroed
         active = condition if window.active is None else condition & window.active
         row._tile = Tile(row, window._replace(active=active))
         body(row)
@@ -297,13 +302,17 @@ class LongRow(Row):
         value = memory.load(ref, self._element(ref, jnp.maximum(column, 0))).astype(self.dtype)
         return jnp.where(column >= 0, value, self.full(0))
 
-    def when(self, condition: Array, body: Callable[[Row], Any]) -> None:
+    def when(self, condition: Array, body: Callable[[Row], Any], zeroed: Ref = None) -> None:
         row = self._branch()
 
-        @pl.when(threads.to_scalar(condition))
-        def _() -> None:
+        def then() -> None:
             body(row)
 
+        def otherwise() -> None:
+            if zeroed is not None:
+                self._branch().map(zeroed, lambda tile: tile.full(0))
+
+        lax.cond(threads.to_scalar(condition), then, otherwise)
         self._picked |= row._picked
 
     def _element(self, ref: Ref, column: Array) -> Window:

@@ -118,14 +118,21 @@ def select(mask: Array, values: Array, vec_size: int) -> Array:
     return inline.call(emit, mask, values, vec_size=vec_size, result=like)
 
 
-def compute_now(values: Array, vec_size: int) -> None:
-    """Stops LLVM from sinking the work into a later branch, which takes far more registers."""
-    if not mosaic.interpreting() and values.dtype == jnp.float32:
-        inline.call(
-            lambda own: [llvm.inline_asm(None, [x], "", "f", has_side_effects=True) for x in own],
-            values,
-            vec_size=vec_size,
-        )
+def zero_unless(keep: Array, values: Array, vec_size: int) -> Array:
+    """`values`, or zeros in each thread whose element of the thread vector `keep` is false."""
+    if mosaic.interpreting():
+        return jnp.where(broadcast(keep, values.size, vec_size), values, jnp.zeros_like(values))
+    step = math.gcd(vec_size, max(4 // values.dtype.itemsize, 1))  # What one register holds.
+
+    def emit(flag: list[Any], own: list[Any]) -> list[Any]:
+        word, result = ir.IntegerType.get_signless(8 * values.dtype.itemsize * step), []
+        for i in range(0, len(own), step):
+            packed = inline.pack(own[i : i + step])
+            bits = arith.select(*flag, llvm.bitcast(word, packed), mgpu.c(0, word))
+            result += inline.unpack(llvm.bitcast(packed.type, bits))
+        return result
+
+    return inline.call(emit, keep, values, vec_size=vec_size, result=values)
 
 
 def barrier(*interpreted: Ref) -> None:
