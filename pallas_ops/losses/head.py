@@ -232,6 +232,7 @@ def _by_rows(
         return stats, products.gradients(heads[0], d_logits, dtypes)
 
     kept = _KeptRows(loop, heads, targets, padding=size)
+    step = jax.jit(step, static_argnums=0)  # A full chunk is in the loop and before it.
 
     def chunk(start: Any, size: int, totals: Any = None) -> tuple[Any, Head]:
         indices = kept.indices(start, size)

@@ -35,19 +35,23 @@ class Elementwise(Reducer):
         return values
 
     def exp(self, values: Array, gain: float) -> Array:
-        """In two thirds of the time of `jnp.exp`, which bounds both passes. Flushes subnormals."""
         if values.dtype != jnp.float32:
             return super().exp(values, gain)
-        power = values * (gain * math.log2(math.e))
-        power = jnp.where(power < -127, -127, jnp.where(power > 128, 128, power))
-        whole = jnp.rint(power)
-        fraction = power - whole
-        mantissa = jnp.full_like(fraction, _EXP2[0])
-        for term in _EXP2[1:]:
-            mantissa = mantissa * fraction + term
-        # Adding 2 ** 23 leaves an integer in the low bits, more cheaply than a conversion.
-        exponent = lax.bitcast_convert_type(whole + (2**23 + 127), jnp.int32) << 23
-        return mantissa * lax.bitcast_convert_type(exponent, jnp.float32)
+        return _exp2(values * (gain * math.log2(math.e)))
+
+
+@jax.jit  # Traced once for all the strips.
+def _exp2(power: Array) -> Array:
+    """In two thirds of the time of `jnp.exp`, which bounds both passes. Flushes subnormals."""
+    power = jnp.where(power < -127, -127, jnp.where(power > 128, 128, power))
+    whole = jnp.rint(power)
+    fraction = power - whole
+    mantissa = jnp.full_like(fraction, _EXP2[0])
+    for term in _EXP2[1:]:
+        mantissa = mantissa * fraction + term
+    # Adding 2 ** 23 leaves an integer in the low bits, more cheaply than a conversion.
+    exponent = lax.bitcast_convert_type(whole + (2**23 + 127), jnp.int32) << 23
+    return mantissa * lax.bitcast_convert_type(exponent, jnp.float32)
 
 
 def _by_platform(
