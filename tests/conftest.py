@@ -1,5 +1,6 @@
 """What every test shares: the devices, the options, and a fixture for each implementation."""
 
+import atexit
 import contextlib
 import gc
 import os
@@ -81,7 +82,14 @@ def pytest_collection_modifyitems(config, items):
         return config.option.slow or not item.get_closest_marker("slow")
 
     config.hook.pytest_deselected(items=[x for x in items if not is_wanted(x)])
-    items[:] = filter(is_wanted, items)
+    # The top folder's tests are the longest. Left for last, they would leave other cores idle.
+    items[:] = sorted(filter(is_wanted, items), key=lambda x: x.path.parent.name != "tests")
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # On its way out, pytest would search JAX's caches for garbage five times.
+    if "PYTEST_XDIST_WORKER" in os.environ:  # It has reported by then, and freeing takes seconds.
+        atexit.register(os._exit, 0)
 
 
 def _fail_skip_in_ci(report):

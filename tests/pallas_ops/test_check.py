@@ -1,8 +1,10 @@
 """`python -m pallas_ops.check` passes on sound kernels, and fails on wrong ones."""
 
+import functools
 import inspect
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import pallas_ops
 from pallas_ops import check
 from tests import support
 from tests.support import ptx
-from tests.support.covering import exhaustive, only_on
+from tests.support.covering import covering
 from tests.support.losses import expected_rows, random_batch
 
 
@@ -27,8 +29,23 @@ def test_every_op_has_a_case():
 
 
 @pytest.mark.slow
-@only_on("xla", exhaustive("mosaic_gpu"))
-def test_it_passes(implementation, capsys):
+def test_every_case_can_be_traced():
+    for case in check.CASES:
+        operands = [make(np.random.default_rng(0)) for make in case.operands]
+        results = jax.eval_shape(functools.partial(check._results, case, "reference"), *operands)
+        assert jax.tree.leaves(results), case.name
+
+
+@covering(
+    implementation=["xla", "mosaic_gpu"],
+    cases=["last of each group", "all"],
+    quick=[],
+    always={"implementation": "xla", "cases": "last of each group"},
+)
+@pytest.mark.slow
+def test_it_passes(implementation, cases, monkeypatch, capsys):
+    if cases != "all":
+        monkeypatch.setattr(check, "CASES", [*{x.group: x for x in check.CASES}.values()])
     assert check.main(["--implementation", implementation]) == 0
     rows = re.findall(r"^\S.*? +(\d+) +\S+  ok$", capsys.readouterr().out, re.MULTILINE)
     assert sum(map(int, rows)) == len(check.CASES)

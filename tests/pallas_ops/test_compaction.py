@@ -19,8 +19,8 @@ from tests.support.covering import covering, exhaustive, only_on, slow
 from .elementwise_cases import FLOATS, INTEGERS, x64_for
 
 TILE = Tuning().compaction_tile
-# The interpreter takes about a second for each launch, so the quick run gives it the main cases.
-interpret_is_slow = pytest.mark.slow_in("interpret")
+# Each op is three launches, so the quick run gives the kernels only the main cases.
+kernels_are_slow = pytest.mark.slow_in("interpret", "mosaic_gpu")
 
 
 def numpy_select(x, mask, size, fill=0):
@@ -77,7 +77,7 @@ def check_dtype(dtype):
 
 
 @pytest.mark.every_jax
-@interpret_is_slow
+@pytest.mark.slow_in("interpret")
 def test_bits_are_moved_in_order(implementation):
     check_dtype("bfloat16")
 
@@ -99,13 +99,14 @@ def test_every_other_dtype(implementation, dtype):
     check_dtype(dtype)
 
 
+@pytest.mark.slow
 @only_on("mosaic_gpu")
-@pytest.mark.parametrize("dtype", ["bool", slow("float32"), slow("int64")])
+@pytest.mark.parametrize("dtype", ["bool", "float32", "int64"])
 def test_every_other_width(implementation, dtype):
     check_dtype(dtype)
 
 
-@pytest.mark.slow_in("reference")
+@pytest.mark.slow_in("reference", "mosaic_gpu")
 @pytest.mark.exhaustive_in("interpret")
 @pytest.mark.parametrize(
     ("shape", "mask_shape", "supply", "size"),
@@ -139,7 +140,7 @@ def test_the_scan_of_counts_spans_blocks(implementation, rows):
     np.testing.assert_array_equal(starts, counts.cumsum(axis=1) - counts)
 
 
-@interpret_is_slow
+@kernels_are_slow
 def test_any_nonzero_number_is_true(implementation):
     mask = np.array([0.0, -0.0, np.nan, 0.25, -np.inf], np.float32)
     assert count_true(jnp.asarray(mask)) == 3
@@ -147,7 +148,7 @@ def test_any_nonzero_number_is_true(implementation):
     np.testing.assert_array_equal(masked_select(np.arange(5), jnp.asarray(mask)), [2, 3, 4])
 
 
-@only_on("xla", "mosaic_gpu")
+@only_on("xla", slow("mosaic_gpu"))
 def test_a_concrete_mask_sizes_the_result_even_under_jit(implementation):
     mask, x = jnp.array([True, False, True]), np.arange(6.0).reshape(2, 3)
     np.testing.assert_array_equal(jax.jit(lambda x: masked_select(x, mask))(x), [0, 2, 3, 5])
@@ -197,7 +198,7 @@ def test_a_mask_too_large_to_count_is_an_error():
 MASK = np.array([1, 0, 1, 1, 0, 1], bool)
 
 
-@interpret_is_slow
+@kernels_are_slow
 def test_each_op_is_the_others_gradient(implementation):
     """Truncation, padding and a short source included; what isn't selected may be NaN."""
 
@@ -219,8 +220,8 @@ def round_trip(x, scalar):
     return jnp.sin(masked_scatter(scalar, ~MASK, selected[::-1]) * x)
 
 
-@pytest.mark.slow_in("reference")
-@pytest.mark.exhaustive_in("mosaic_gpu", "interpret")
+@pytest.mark.slow
+@pytest.mark.exhaustive_in("mosaic_gpu", "interpret", "reference")
 def test_second_derivatives(implementation):
     modes = ["fwd", "rev"] if implementation == "reference" else ["rev"]
     arguments = np.linspace(0.1, 1, 6, dtype=np.float32), np.float32(0.5)
@@ -252,7 +253,7 @@ def test_nested_vmap(implementation):
         assert_same_bits(scattered[i, j], numpy_scatter(x[:, i], mask[j], source[j]))
 
 
-@pytest.mark.slow_in("mosaic_gpu", "interpret")
+@kernels_are_slow
 def test_an_empty_batch(implementation):
     x = np.zeros((0, 3), np.float32)
     results = jax.vmap(lambda x: all_three(x, x, x, 0.0, 2))(x)
@@ -302,6 +303,7 @@ def test_a_sharded_mask_is_counted_where_it_lies(axis_type):
     assert "all-gather" not in program.hlo
 
 
+@pytest.mark.slow
 def test_a_sharded_batch_is_compacted_where_it_lies():
     sharding = NamedSharding(support.gpu_mesh(data=4), P("data"))
     x = jax.ShapeDtypeStruct((8, TILE), jnp.float32, sharding=sharding)
@@ -334,7 +336,7 @@ def test_launches_memory_and_spills(dtype):
     assert not any(kernel.spill_bytes for kernel in by_name(*programs).values())
 
 
-@pytest.mark.parametrize("dtype", ["float32", exhaustive("bfloat16")])
+@pytest.mark.parametrize("dtype", [slow("float32"), exhaustive("bfloat16")])
 def test_bytes_moved_and_in_flight(dtype):
     rng = np.random.default_rng(5)
     x, mask = rng.random(8 * TILE).astype(jnp.dtype(dtype)), rng.random(8 * TILE) < 0.5
@@ -351,6 +353,7 @@ def test_bytes_moved_and_in_flight(dtype):
         assert counts.bytes_in_flight * kernel.threads * kernel.resident_blocks >= 16 << 10
 
 
+@pytest.mark.slow
 def test_the_last_tiles_past_2_to_the_32():
     """Every element before the last two tiles counts as selected."""
     length = 2**32 + TILE + 100

@@ -25,17 +25,20 @@ slow_in = pytest.mark.slow_in
 in_tiers = only_on("xla", slow("mosaic_gpu"), exhaustive("interpret"), exhaustive("reference"))
 
 
-def both_ways(logits, labels, cotangent=None, **options):
-    """Row losses and gradient from the backward pass, and from the single pass, all traced."""
+def _both_ways(logits, labels, cotangent, **options):
+    rows = functools.partial(cross_entropy, labels=labels, reduction="none", **options)
+    losses, pull_back = jax.vjp(rows, logits)
+    [gradient] = pull_back(cotangent.astype(losses.dtype))
+    return (losses, gradient), cross_entropy_and_grad(logits, labels, **options)
 
-    @jax.jit
-    def run(logits, labels):
-        rows = functools.partial(cross_entropy, labels=labels, reduction="none", **options)
-        losses, pull_back = jax.vjp(rows, logits)
-        [gradient] = pull_back(jnp.ones_like(losses) if cotangent is None else cotangent)
-        return (losses, gradient), cross_entropy_and_grad(logits, labels, **options)
 
-    return jax.device_get(run(logits, labels))
+def both_ways(logits, labels, cotangent=1, **options):
+    """Row losses and gradient from the backward pass, and from the single pass, all traced.
+
+    Calls with no option share a compiled program, so tests prefer five rows.
+    """
+    run = jax.jit(functools.partial(_both_ways, **options) if options else _both_ways)
+    return jax.device_get(run(logits, labels, np.full(logits.shape[:-1], cotangent, F32)))
 
 
 def check(logits, labels, **options):
@@ -87,7 +90,7 @@ def test_every_option_at_once(implementation, vocab, dtype):
 
 
 @only_on("xla", exhaustive("mosaic_gpu"))
-@pytest.mark.parametrize("seed", [0, 1, 2, *map(slow, range(3, 8))])
+@pytest.mark.parametrize("seed", [0, slow(1), slow(2), *map(exhaustive, range(3, 8))])
 def test_random_shapes_and_options(implementation, seed):
     rng = np.random.default_rng(seed)
     vocab, dtype = int(2 ** rng.uniform(0, 14)), [BF16, F16, F32][seed % 3]
@@ -97,14 +100,14 @@ def test_random_shapes_and_options(implementation, seed):
 
 
 @in_tiers
-@short_and_long
+@pytest.mark.parametrize("vocab", [70, slow(2051)])
 def test_float64(x64, implementation, vocab):
     logits, labels = random_batch((2, 3, vocab), F64)
     check(logits, labels.astype(np.int64), **every_option(labels.shape, vocab))
 
 
 @only_on("xla", slow("mosaic_gpu"))
-@pytest.mark.parametrize("vocab", [exhaustive(70), 2051])
+@pytest.mark.parametrize("vocab", [exhaustive(70), slow(2051)])
 def test_x64_leaves_narrow_types_narrow(x64, implementation, vocab):
     logits, labels = random_batch((2, 3, vocab), BF16)
     check(logits, labels.astype(np.int64), **every_option(labels.shape, vocab))
@@ -113,25 +116,26 @@ def test_x64_leaves_narrow_types_narrow(x64, implementation, vocab):
 @in_tiers
 @short_and_long
 def test_each_row_has_its_own_cotangent(implementation, vocab):
-    logits, cotangent = padded(np.zeros((2, 3)), vocab), F32([0, 2])
-    (_, gradient), _ = both_ways(logits, np.array([-100, 1]), cotangent)
-    close(gradient[:, :3], np.array([[0, 0, 0], [2, -4, 2]]) / 3)
+    logits, cotangent = padded(np.zeros((5, 3)), vocab), F32([0, 2, 7, 0, -3])
+    (_, gradient), _ = both_ways(logits, np.array([-100, 1, -100, 0, 2]), cotangent)
+    close(gradient[[1, 4], :3], np.array([[2, -4, 2], [-3, -3, 6]]) / 3)
+    assert not gradient[[0, 2, 3]].any()
 
 
 @in_tiers
 @short_and_long
 def test_a_confident_label_keeps_its_gradient_in_bfloat16(implementation, vocab):
-    for _, gradient in both_ways(padded([[0, 10]], vocab, BF16), np.array([1])):
+    for _, gradient in both_ways(padded([[0, 10]] * 5, vocab, BF16), np.ones(5, int)):
         np.testing.assert_allclose(F32(gradient[0, :2]), [4.54e-5, -4.54e-5], rtol=0.01)
 
 
 @in_tiers
 @short_and_long
-@pytest.mark.parametrize("smoothing", [0, 0.1])
-def test_huge_and_absent_logits_lose_nothing(implementation, vocab, smoothing):
-    huge = float(np.finfo(F32).max)
+@pytest.mark.parametrize("options", [{}, slow({"label_smoothing": 0.1})], ids=["plain", "smooth"])
+def test_huge_and_absent_logits_lose_nothing(implementation, vocab, options):
+    huge, smoothing = float(np.finfo(F32).max), options.get("label_smoothing", 0)
     logits = padded([[x, -INF, x] for x in (0, 1e8, -1e8, huge, -huge)], vocab)
-    for losses, gradient in both_ways(logits, np.zeros(5, int), label_smoothing=smoothing):
+    for losses, gradient in both_ways(logits, np.zeros(5, int), **options):
         close(losses, np.full(5, LN2))
         close(gradient[:, :3], np.tile([-0.5, 0, 0.5], (5, 1)) * (1 - smoothing))
         assert not gradient[:, 3:].any()
@@ -155,8 +159,13 @@ def test_smoothing_leaves_out_ignored_rows(implementation):
     assert float(loss) == pytest.approx(2.0269, abs=1e-4)
 
 
-@only_on("xla", "reference", slow("mosaic_gpu"), slow("interpret"))
-@short_and_long
+@covering(
+    implementation=IMPLEMENTATIONS,
+    vocab=[70, 2051],
+    quick=[],
+    always={"implementation": "xla"},
+    slow=["implementation vocab"],
+)
 def test_dropped_rows_may_hold_anything(implementation, vocab):
     logits = np.full((4, vocab), NAN, F32)
     logits[1], labels = INF, np.array([-100, 1, 2, 2**31 - 1])
@@ -170,7 +179,7 @@ def test_dropped_rows_may_hold_anything(implementation, vocab):
 @only_on("xla")
 def test_one_logit_far_above_the_label_and_the_first_columns(implementation, dtype, gap):
     """On a CPU the max is guessed from those, and found exactly only if that overflows."""
-    logits, labels = random_batch((3, 301), dtype)
+    logits, labels = random_batch((5, 2051), dtype)
     logits[2, 200] = gap
     check(logits, labels)
 
@@ -202,6 +211,7 @@ def test_the_gradient_overwrites_donated_logits_on_cpu(dtype):
     assert temporaries_on_cpu(cross_entropy, logits, donate_argnums=0) < logits.nbytes / 4
 
 
+@pytest.mark.slow
 def test_stats_keep_no_second_buffer_of_donated_logits():
     logits, labels = jax.ShapeDtypeStruct((256, 50257), F32), np.zeros(256, np.int32)
     step = jax.value_and_grad(functools.partial(cross_entropy, return_stats=True), has_aux=True)
@@ -210,6 +220,7 @@ def test_stats_keep_no_second_buffer_of_donated_logits():
     assert max(on_cpu.temp_size_in_bytes, on_gpu.temp_size_in_bytes) < 4 * logits.size / 3
 
 
+@pytest.mark.slow
 def test_the_gradient_overwrites_a_product_on_cpu():
     def loss(hidden, labels):
         return cross_entropy(hidden @ hidden.T, labels)
@@ -233,7 +244,7 @@ def test_a_bad_row_is_nan_and_spoils_no_other(implementation, vocab):
 
 @slow_in("mosaic_gpu", "reference")
 @exhaustive_in("interpret")
-@pytest.mark.parametrize("vocab", [71, 2311])
+@pytest.mark.parametrize("vocab", [71, slow(2311)])
 def test_stats(implementation, vocab):
     logits, labels = random_batch((2, 4, vocab), F32)
     logits[1, 1, [vocab // 2, vocab - 1]] = 50  # The first of a tie wins.
@@ -303,8 +314,7 @@ def test_scan_and_checkpoint(implementation):
     close(jax.jit(jax.grad(total))(logits), expected_rows(logits, labels).gradient)
 
 
-@exhaustive_in("reference", "interpret")
-@only_on("reference", "xla", "interpret")
+@only_on(slow("xla"), exhaustive("reference"), exhaustive("interpret"))
 def test_second_derivatives(x64, implementation):
     logits, labels = random_batch((2, 3, 5), F64)
     modes = ["fwd", "rev"] if implementation == "reference" else ["rev"]
@@ -332,9 +342,9 @@ def test_weights_get_no_gradient(implementation):
     vocab=[7, 2051],
     dtype=[F32, BF16],
     options=["none", "all"],
-    always={"implementation": "xla", "dtype": F32, "options": "all"},
+    always={"implementation": "xla", "vocab": 7, "dtype": F32, "options": "all"},
     quick=[],
-    slow=["implementation", "dtype", "options"],
+    slow=["implementation", "vocab", "dtype", "options"],
 )
 def test_soft_labels_are_a_mixture_of_hard_ones(implementation, vocab, dtype, options):
     logits, _ = random_batch((2, 3, vocab), dtype)

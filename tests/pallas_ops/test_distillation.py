@@ -215,9 +215,9 @@ def test_no_kept_row_gives_zero(rows):
     beta=BETAS,
     source=["logits", "heads"],
     quick=[],
-    slow=["source"],
-    always={"implementation": "xla", "beta": 0.3, "source": "logits"},
+    always={"implementation": "xla", "beta": 0.3},
 )
+@pytest.mark.slow
 def test_second_derivatives(x64, implementation, beta, source):
     options = every_option((4,), 5) | {"beta": beta}
     function, (student, teacher) = distillation_loss, random_logits((4, 5), np.float64)

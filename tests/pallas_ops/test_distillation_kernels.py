@@ -63,7 +63,7 @@ def test_bytes_moved(function, beta, vocab, bytes_a_pair):
 @pytest.mark.parametrize(
     ("function", "beta", "vocab"),
     [
-        exhaustive(through_a_head, 0.5, 16411),
+        slow(through_a_head, 0.5, 16411),
         exhaustive(through_a_head, 0.5, 511),
         exhaustive(through_a_head, 1.0, 16411),
         exhaustive(distillation_loss, 0.5, 16411),

@@ -79,8 +79,8 @@ def test_lengths_around_the_tile(shape, implementation):
 @pytest.mark.every_jax
 @covering(
     shapes=[
-        [(3, 768), (768,), ()],  # A bias, in whole runs.
-        [(3, 771), (771,), (3, 1)],  # Runs that straddle rows.
+        [(3, 768), (768,), ()],  # A bias, in whole vecs.
+        [(3, 771), (771,), (3, 1)],  # Vecs that straddle rows.
         [(2, 3, 16, 32), (), (2, 1, 1, 32)],  # A padding mask.
         [(2, 2, 24, 24), (2, 2, 24, 1), (24, 24)],  # A causal mask, and one value for each row.
         [(50, 1), (1, 48), (0, 1, 1)],

@@ -171,8 +171,9 @@ def test_a_comparison_as_a_float_has_no_gradient(implementation):
 @covering(
     case=DIFFERENTIABLE,
     implementation=["xla", "reference"],
-    quick=["implementation"],
-    slow=["case"],
+    quick=[],
+    always={"case": "silu_gate", "implementation": "xla"},
+    slow=["case", "implementation"],
 )
 def test_derivatives_of_the_second_order(case, implementation):
     check_second_order(case, implementation)

@@ -33,7 +33,6 @@ def test_the_cost_model_counts_a_product():
     tokens=[2**power for power in range(8, 17)],
     always={"head": 4096, "tokens": 16384},
     quick=[],
-    slow=["head"],
 )
 @pytest.mark.slow
 def test_one_device(head, tokens):
@@ -50,6 +49,7 @@ def test_one_device(head, tokens):
 @pytest.mark.slow
 def test_rows_that_fit_one_chunk_take_no_loop_and_no_wide_sum():
     program = Case(1024).compile(linear_cross_entropy)
+    assert costs(program, 1024).seconds <= 1.03 * plain(Case(1024)).seconds
     assert " while(" not in program.hlo and "f32[128256,4096]" not in program.hlo
     assert program.memory.temp_size_in_bytes <= 0.3e9
 

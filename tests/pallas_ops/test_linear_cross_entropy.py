@@ -18,7 +18,7 @@ from tests.support.losses import every_option, expected_head, random_head
 close = functools.partial(assert_close, tolerance=one_rounding())
 BF16, F32 = jnp.bfloat16, np.float32
 exhaustive_in, slow_in = pytest.mark.exhaustive_in, pytest.mark.slow_in
-in_tiers = only_on("xla", "reference", slow("mosaic_gpu"), exhaustive("interpret"))
+in_tiers = only_on("xla", slow("reference"), slow("mosaic_gpu"), exhaustive("interpret"))
 
 
 def loss_of(head, labels, **options):
@@ -61,7 +61,7 @@ def test_every_option_at_once(implementation, reduction, vocab):
     option=list(every_option((2, 2), 1)),
     reduction=["sum", "mean", "none"],
     quick=[],
-    slow=["option", "reduction"],
+    slow=["reduction"],
 )
 def test_each_option_alone(option, reduction):
     head, labels = random_head((2, 7), vocab=11)
@@ -89,7 +89,8 @@ def test_the_default_chunk_size(shape):
     check(*random_head(shape, vocab=11), chunk_size=None)
 
 
-@pytest.mark.parametrize("transposed", [slow(False), True])
+@pytest.mark.slow
+@pytest.mark.parametrize("transposed", [False, True])
 def test_a_cpu_sums_the_weight_gradient_in_blocks_of_classes(transposed):
     (hidden, weight, _), labels = random_head((9,), vocab=2 * chunks.CPU.class_block + 5)
 
@@ -110,7 +111,7 @@ def test_the_bias_counts_when_hidden_is_zero(implementation):
     assert float(loss) == pytest.approx(0.4076, abs=1e-4)
 
 
-@exhaustive_in("interpret", "mosaic_gpu")
+@only_on("xla", slow("reference"), exhaustive("interpret"), exhaustive("mosaic_gpu"))
 def test_the_weight_gradient_is_summed_in_float32(implementation):
     # The executors of kernels are slow, and a sum in bfloat16 stalls at 256 chunks.
     chunks = 300 if implementation == "mosaic_gpu" else 1024
@@ -121,7 +122,7 @@ def test_the_weight_gradient_is_summed_in_float32(implementation):
         assert gradient.ravel().tolist() == [-chunks / 2, chunks / 2]
 
 
-@only_on("reference", "xla", slow("mosaic_gpu"))
+@in_tiers
 def test_mixed_precision(implementation):
     (hidden, weight, bias), labels = random_head((9,), vocab=141)
     head = hidden.astype(BF16), weight, bias
@@ -158,7 +159,8 @@ def test_stats(implementation):
 
 @exhaustive_in("reference", "interpret")
 @only_on("reference", "xla", "interpret")
-@pytest.mark.parametrize("reduction", ["mean", slow("none")])
+@pytest.mark.slow
+@pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_second_derivatives(x64, implementation, reduction):
     head, labels = random_head((2, 3), vocab=5)
     options = every_option(labels.shape, 5) | {"reduction": reduction, "chunk_size": 2}
@@ -222,7 +224,8 @@ def test_a_flax_kernel():
     close(got, (gradients[0], gradients[1].T), tolerance=one_rounding(5e-6))
 
 
-@pytest.mark.parametrize(("reduction", "wanted"), [("sum", 3), slow("none", 3), slow("none", 1)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("reduction", "wanted"), [("sum", 3), ("none", 3), ("none", 1)])
 @pytest.mark.parametrize("chunk_size", [512, exhaustive(None)])
 def test_dropped_rows_are_skipped_in_steps(monkeypatch, reduction, wanted, chunk_size):
     """A CPU on which any skipping pays, so that every size of a partly filled chunk runs."""

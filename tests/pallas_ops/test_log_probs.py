@@ -302,7 +302,7 @@ def with_objective(*operands):
 
 @pytest.mark.parametrize("tokens", [slow(16384), exhaustive(65536)])
 @pytest.mark.parametrize(
-    ("loss", "limit", "products"), [(with_entropy, 0.8e9, 4), (with_objective, 2.7e9, 3)]
+    ("loss", "limit", "products"), [exhaustive(with_entropy, 0.8e9, 4), (with_objective, 2.7e9, 3)]
 )
 def test_costs_on_an_h100(tokens, loss, limit, products):
     shapes = ((tokens, 4096), BF16), ((128256, 4096), BF16), ((tokens,), np.int32)

@@ -58,9 +58,10 @@ def test_a_window_beyond_int32_is_not_wrapped():
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.uint32, np.int64])
 def test_labels_are_compared_by_value(transform, dtype):
     logits, labels = random_batch((3, 300), np.float32)[0], np.array([156, 0, 255], dtype)
+    rows_of = functools.partial(cross_entropy, reduction="none", implementation="reference")
     for ignore_index in -100, 255, 2**32, None:  # As a uint8, -100 is 156.
         options = {"ignore_index": ignore_index}
-        rows = transform(lambda y, o=options: cross_entropy(logits, y, reduction="none", **o))
+        rows = transform(lambda y, o=options: rows_of(logits, y, **o))
         close(rows(labels), expected_rows(logits, labels, **options).losses)
 
 

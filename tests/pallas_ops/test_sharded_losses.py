@@ -105,7 +105,7 @@ def test_a_mesh_with_both_kinds_of_axis_and_split_features(axis_types):
     reduction=["mean", "none"],
     flax=[False, True],
     quick=["axes"],
-    slow=["axes weight", "vocab", "reduction", "flax"],
+    slow=["weight", "vocab", "reduction", "flax"],
 )
 def test_any_layout_of_the_head(axes, weight, vocab, reduction, flax):
     mesh, ((hidden, table, bias), labels) = cpu_mesh(*axes), random_head((4, 6), vocab)

@@ -10,7 +10,8 @@ from jax import lax
 
 import pallas_ops as ops
 from tests.support.closeness import assert_close
-from tests.support.covering import covering
+from tests.support.covering import covering, exhaustive, slow
+from tests.support.losses import expected_head
 
 pytestmark = pytest.mark.every_jax
 
@@ -82,18 +83,30 @@ def squared(function):
     return lambda x, y=LABELS: jnp.square(function(x, y)).sum()
 
 
-def check(transform, name):
-    ours, plain = map(squared, CASES[name])
-    assert_close(transform(ours), transform(plain), 1e-2 if name == "where" else 1e-4)
+def tolerance(name):
+    return 1e-2 if name == "where" else 1e-4
 
 
-@covering(
-    name=list(CASES),
-    implementation=["xla", "reference", "interpret", "mosaic_gpu"],
-    always={"implementation": "xla"},
-    quick=["name"],
-    slow=["implementation"],
-)
+@functools.cache
+def plain_step(name):
+    return jax.jit(jax.value_and_grad(squared(CASES[name][1])))(X)
+
+
+def each_case(*others):
+    """Every case in XLA, quickly for one of each mechanism, and a case in each of `others`."""
+    quick = {(name, "xla") for name in ("div", "masked_scatter", "cross_entropy", "head")}
+    later = {*zip(["head_by_row", "masked_select", "log_probs"], others, strict=False)}
+
+    def row(*pair):
+        if pair in quick:
+            return pair
+        return slow(*pair) if pair[1] == "xla" or pair in later else exhaustive(*pair)
+
+    rows = [row(name, implementation) for name in CASES for implementation in ("xla", *others)]
+    return pytest.mark.parametrize(("name", "implementation"), rows, indirect=["implementation"])
+
+
+@each_case("reference", "interpret", "mosaic_gpu")
 def test_a_second_derivative_through_scan(name, implementation):
     def along_ones(function):
         def scanned(xs):
@@ -102,10 +115,10 @@ def test_a_second_derivative_through_scan(name, implementation):
         xs = np.stack([X, -X])
         return jax.jit(lambda xs: jax.jvp(jax.grad(scanned), [xs], [jnp.ones_like(xs)]))(xs)
 
-    check(along_ones, name)
+    assert_close(*(along_ones(squared(function)) for function in CASES[name]), tolerance(name))
 
 
-@pytest.mark.slow_in("interpret", "mosaic_gpu")
+@pytest.mark.slow_in("interpret", "mosaic_gpu", "reference")
 def test_the_curvature_of_selected_squares(implementation):
     def total(x):
         def step(total, _):
@@ -113,25 +126,18 @@ def test_the_curvature_of_selected_squares(implementation):
 
         return lax.scan(step, 0.0, length=1)[0]
 
-    _, curvature = jax.jvp(jax.grad(total), [jnp.float32([1, -2, 3])], [jnp.ones(3)])
+    _, curvature = jax.jvp(jax.grad(total), [np.float32([1, -2, 3])], [np.ones(3, np.float32)])
     assert curvature.tolist() == [2, 0, 2]
 
 
-@covering(
-    name=list(CASES),
-    implementation=["xla", "reference", "mosaic_gpu"],
-    always={"implementation": "xla"},
-    quick=["name"],
-    slow=["implementation"],
-)
+@each_case("reference", "mosaic_gpu")
 def test_debug_nans_without_jit(name, implementation):
-    def debugged(function):
-        with jax.debug_nans(True), jax.disable_jit():
-            return jax.value_and_grad(function)(X)
-
-    check(debugged, name)
+    with jax.debug_nans(True), jax.disable_jit():
+        got = jax.value_and_grad(squared(CASES[name][0]))(X)
+    assert_close(got, plain_step(name), tolerance(name))
 
 
+@pytest.mark.slow
 def test_debug_nans_stops_only_at_a_nan_that_counts():
     logits = np.where(LABELS[:, None] < 0, -np.inf, X)
     options = {"class_weights": CLASS_WEIGHTS, "label_smoothing": 0.1, "return_stats": True}
@@ -142,18 +148,15 @@ def test_debug_nans_stops_only_at_a_nan_that_counts():
             ops.cross_entropy(logits, abs(LABELS) % 6)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_export_with_a_symbolic_batch(name):
+@each_case()
+def test_export_with_a_symbolic_batch(name, implementation):
     [batch] = jax.export.symbolic_shape("batch")
     types = jax.ShapeDtypeStruct((batch, 6), X.dtype), jax.ShapeDtypeStruct((batch,), LABELS.dtype)
-
-    def exported(function):
-        call = jax.export.export(jax.jit(jax.value_and_grad(function)))(*types).call
-        return call(X[:3], LABELS[:3])
-
-    check(exported, name)
+    exported = jax.export.export(jax.jit(jax.value_and_grad(squared(CASES[name][0]))))(*types)
+    assert_close(exported.call(X, LABELS), plain_step(name), tolerance(name))
 
 
+@pytest.mark.slow
 def test_export_with_a_symbolic_window_and_many_classes():
     weight = RNG.normal(size=(5000, 6)).astype(np.float32)
     shape = jax.export.symbolic_shape("batch, length")
@@ -166,8 +169,7 @@ def test_export_with_a_symbolic_window_and_many_classes():
     exported = jax.export.export(jax.jit(jax.grad(rows, (0, 2))))(*types, weight)
     got = exported.call(X[None], abs(LABELS)[None], weight)
     kept = np.int32([-100, *abs(LABELS[1:])])
-    want = jax.grad(lambda x, w: plain_rows(x[0] @ w.T, kept).sum(), (0, 1))(X[None], weight)
-    assert_close(got, want, 1e-4)
+    assert_close(got, expected_head((X[None], weight, 0), kept[None], "sum")[1][:2], 1e-4)
 
 
 @pytest.mark.parametrize("name", ["silu", "masked_select", "cross_entropy", "head"])
@@ -178,12 +180,7 @@ def test_a_symbolic_size_is_an_error_where_a_kernel_is_asked_for(name):
         jax.eval_shape(CASES[name][0], *types)
 
 
-@covering(
-    name=list(CASES),
-    implementation=["xla", "interpret"],
-    quick=[],
-    always={"implementation": "xla"},
-)
+@each_case("interpret")
 def test_vmap_over_an_empty_batch(name, implementation):
     step = jax.vmap(jax.value_and_grad(squared(CASES[name][0])))
     losses, gradients = jax.jit(step)(np.zeros((0, *X.shape), X.dtype), np.zeros((0, 4), np.int32))
@@ -194,8 +191,8 @@ def test_vmap_over_an_empty_batch(name, implementation):
     ("op", "plain"),
     [
         (ops.leaky_relu, jax.nn.leaky_relu),
-        (ops.elu, jax.nn.elu),
-        (ops.softplus, lambda x, beta: jax.nn.softplus(x * beta) / beta),
+        slow(ops.elu, jax.nn.elu),
+        slow(ops.softplus, lambda x, beta: jax.nn.softplus(x * beta) / beta),
     ],
 )
 def test_a_new_option_compiles_nothing_in_an_eager_call(op, plain, caplog):
@@ -206,7 +203,8 @@ def test_a_new_option_compiles_nothing_in_an_eager_call(op, plain, caplog):
     with jax.log_compiles():
         got = run(0.3)
     assert not caplog.records
-    assert_close(got, (plain(X, 0.3), jax.grad(lambda x: plain(x, 0.3).sum())(X)))
+    want = jax.jit(lambda x: (plain(x, 0.3), jax.grad(lambda x: plain(x, 0.3).sum())(x)))(X)
+    assert_close(got, want)
 
 
 @covering(
@@ -228,4 +226,4 @@ def test_one_jitted_call_differentiated_in_several_ways(name, implementation):
         jax.eval_shape(jax.grad(ours, argnum), X, WEIGHT)
     # A new transform makes JAX pair the first forward rule with the tree that it saw last.
     batched = jax.grad(lambda xs: jax.vmap(ours, (0, None))(xs, WEIGHT).sum())
-    assert_close(jax.jit(batched)(X[None])[0], jax.grad(plain)(X, WEIGHT), 1e-4)
+    assert_close(jax.jit(batched)(X[None])[0], jax.jit(jax.grad(plain))(X, WEIGHT), 1e-4)
