@@ -123,9 +123,8 @@ class _Layout:
 
     def _try_to_split(self, name: str, axes: MeshAxes) -> None:
         wider = self.split.get(name, ()) + axes
-        if set(axes).isdisjoint(itertools.chain(*self.split.values())) and self._divides(
-            name, wider
-        ):
+        is_free = set(axes).isdisjoint(itertools.chain(*self.split.values()))
+        if is_free and self._divides(name, wider):
             self.split[name] = wider
 
     def _operand_spec(self, dims: str, x: Any) -> PartitionSpec:
@@ -178,9 +177,8 @@ class _Layout:
             rest = tuple(a for a in self._summed(dims) if a not in itertools.chain(*scattered))
             return lax.psum(x, rest) if rest else x
 
-        results = function(
-            *operands, **{"shard": self._shard()} if self.signature.has_vocab else {}
-        )
+        options = {"shard": self._shard()} if self.signature.has_vocab else {}
+        results = function(*operands, **options)
         return jax.tree.map(add_up, dims_of(self.signature.results, results), results)
 
 

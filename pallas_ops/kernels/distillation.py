@@ -31,7 +31,7 @@ def _sums(divergence: Divergence, row: Any, logits: Pair, label: Array, factors:
     initial = Sums(
         Pair(lowest, lowest),
         Pair(zero, zero),
-        sum_gap=None if divergence.has_mixture else zero,
+        sum_difference=None if divergence.has_mixture else zero,
         label_sum_exp=None if factors.label is None else zero,
     )
     whole = row.fold(

@@ -127,10 +127,8 @@ def cross_entropy_and_grad(
 def _read(
     op: str, logits: ArrayLike, labels: ArrayLike, options: LossOptions, stats: bool
 ) -> tuple[Loss, Array, Batch]:
-    loss, array = (
-        read_loss(op, options, stats=stats),
-        float_operand(op, "logits", logits, "classes"),
-    )
+    loss = read_loss(op, options, stats=stats)
+    array = float_operand(op, "logits", logits, "classes")
     source, dtype = ("logits", array.shape), compute_type(array.dtype)
     labels, probabilities = as_array(op, "labels", labels), None
     if is_float(labels.dtype) and labels.shape == array.shape:

@@ -10,26 +10,27 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from ..core.dispatch import Implementation, always_jit, resolve
-from ..core.operands import INTEGERS, as_array, compute_type
+from ..core.operands import compute_type
 from . import autodiff
 from .distillation_objective import Distillation
 from .divergence import Divergence, Factors, Pair
 from .head_options import read_chunk_size, read_head
 from .objective import Targets
 from .options import (
-    POSITIVE,
     Reduction,
+    check_names,
     check_reduction,
     constant,
     divide,
     float_operand,
     like_rows,
     not_ignored,
-    on_host,
     read_axis_name,
     read_by_row,
     read_columns,
+    read_labels,
     read_mask,
+    read_softcap,
     read_temperature,
     reduce_rows,
     scalar_operand,
@@ -180,20 +181,12 @@ class _Batch(NamedTuple):
 
 
 def _read_loss(op: str, options: DistillationOptions) -> tuple[Loss, Reduction]:
-    if unknown := options.keys() - DistillationOptions.__annotations__.keys():
-        raise TypeError(
-            f"{op}: there is no option {', '.join(sorted(unknown))}. The options are "
-            f"{', '.join(DistillationOptions.__annotations__)}."
-        )
-
-    def softmax(name: str) -> Softmax:
-        cap = options.get(name)
-        return Softmax(softcap=None if cap is None else constant(op, name, cap, *POSITIVE))
-
+    check_names(op, options, DistillationOptions)
+    caps = (read_softcap(op, options.get(name), name) for name in ("softcap", "teacher_softcap"))
     check_reduction(op, reduction := options.get("reduction", "mean"), options.get("denominator"))
     beta = constant(op, "beta", options.get("beta", 0), "from 0 to 1", lambda x: 0 <= x <= 1)
     loss = Loss(
-        Distillation(Divergence(beta, Pair(softmax("softcap"), softmax("teacher_softcap")))),
+        Distillation(Divergence(beta, Pair(*(Softmax(softcap=cap) for cap in caps)))),
         resolve(op, options.get("implementation")),
         read_axis_name(op, options.get("vocab_axis_name")),
     )
@@ -212,11 +205,7 @@ def _read_batch(
             raise ValueError(f"{op}: label_weight needs labels, but there are none.")
         labels = read_by_row(op, "labels", 0, rows)
     else:
-        labels = on_host(as_array(op, "labels", labels, INTEGERS))
-        if labels.shape != rows:
-            raise ValueError(
-                f"{op}: labels has shape {labels.shape}, but {source[0]} {source[1]} needs {rows}."
-            )
+        labels = read_labels(op, labels, *source)
         kept = kept & not_ignored(op, labels, options.get("ignore_index", -100))
         weight = read_by_row(op, "label_weight", 1 if weight is None else weight, rows)
     temperature = read_temperature(op, options.get("temperature", 1), rows, dtype, kept)

@@ -43,7 +43,7 @@ class Sums(NamedTuple):
 
     max: Any  # Each model's largest score; finite even if every class is absent.
     sum_exp: Pair  # Σ exp(gain · shift / temperature)
-    sum_gap: Any  # For a KL: those terms of its first distribution, each times the shifts' gap.
+    sum_difference: Any  # For a KL: Σ the first distribution's exp · the shifts' difference
     label_sum_exp: Any  # The student's Σ exp(gain · shift)
     label_score: Any = None  # 0 if the label is elsewhere.
 
@@ -102,42 +102,44 @@ class Divergence:
         self, reducer: Reducer, logits: Pair, factors: Factors, earlier: Sums | None = None
     ) -> Sums:
         """The sums of `logits` and an `earlier` part of the row, without `label_score`."""
-        tops = self.max_scores(reducer, logits, None if earlier is None else earlier.max)
-        sums = self.measure(reducer, logits, factors, tops)
+        maxes = self.max_scores(reducer, logits, None if earlier is None else earlier.max)
+        sums = self.measure(reducer, logits, factors, maxes)
         if earlier is not None:
-            sums = jax.tree.map(jnp.add, sums, self._rescale(reducer, earlier, factors, tops))
-        return sums._replace(max=tops)
+            sums = jax.tree.map(jnp.add, sums, self._rescale(reducer, earlier, factors, maxes))
+        return sums._replace(max=maxes)
 
     def max_scores(self, reducer: Reducer, logits: Pair, earlier: Pair | None = None) -> Pair:
         lowest = float(jnp.finfo(logits.student.dtype).min)
-        tops = self._scores(reducer, each(lambda x: reducer.reduce("max", x), logits))
-        return each(jnp.maximum, tops, earlier or Pair(lowest, lowest))
+        maxes = self._scores(reducer, each(lambda x: reducer.reduce("max", x), logits))
+        return each(jnp.maximum, maxes, earlier or Pair(lowest, lowest))
 
-    def measure(self, reducer: Reducer, logits: Pair, factors: Factors, tops: Pair) -> Sums:
+    def measure(self, reducer: Reducer, logits: Pair, factors: Factors, maxes: Pair) -> Sums:
         """The fields that add up, relative to maxes that are given."""
-        shifts = self._shifts(reducer, self._scores(reducer, logits), tops)
+        shifts = self._shifts(reducer, self._scores(reducer, logits), maxes)
         exps = self._exps(reducer, shifts, reducer.broadcast(factors.inverse_temperature))
         terms = Sums(None, exps, None, None)
         if not self.has_mixture:
-            terms = terms._replace(sum_gap=_weigh(self._first(exps), self._gap(shifts)))
+            weighted = _weigh(self._first(exps), self._difference(shifts))
+            terms = terms._replace(sum_difference=weighted)
         if factors.label is not None:
             terms = terms._replace(label_sum_exp=reducer.exp(shifts.student, self._gain))
         return jax.tree.map(lambda x: reducer.reduce("sum", x), terms)
 
     def merge(self, across: Reducer, part: Sums, factors: Factors) -> Sums:
         """The sums of a whole row, from the parts that `across` reduces over."""
-        tops = each(lambda x: across.reduce("max", x), part.max)
-        part = self._rescale(across, part, factors, tops)
-        return jax.tree.map(lambda x: across.reduce("sum", x), part)._replace(max=tops)
+        maxes = each(lambda x: across.reduce("max", x), part.max)
+        part = self._rescale(across, part, factors, maxes)
+        return jax.tree.map(lambda x: across.reduce("sum", x), part)._replace(max=maxes)
 
-    def _rescale(self, reducer: Reducer, part: Sums, factors: Factors, tops: Pair) -> Sums:
+    def _rescale(self, reducer: Reducer, part: Sums, factors: Factors, maxes: Pair) -> Sums:
         """The fields that add up, relative to higher maxes."""
-        shifts = each(jnp.subtract, part.max, tops)
+        shifts = each(jnp.subtract, part.max, maxes)
         decays = self._exps(reducer, shifts, factors.inverse_temperature)
         part = part._replace(max=None, sum_exp=each(jnp.multiply, part.sum_exp, decays))
-        if part.sum_gap is not None:
-            moved = _weigh(self._first(part.sum_exp), self._gap(shifts))
-            part = part._replace(sum_gap=_weigh(self._first(decays), part.sum_gap) + moved)
+        if part.sum_difference is not None:
+            moved = _weigh(self._first(part.sum_exp), self._difference(shifts))
+            decayed = _weigh(self._first(decays), part.sum_difference)
+            part = part._replace(sum_difference=decayed + moved)
         if part.label_sum_exp is not None:
             decay = reducer.exp(shifts.student, self._gain)
             part = part._replace(label_sum_exp=part.label_sum_exp * decay)
@@ -147,8 +149,8 @@ class Divergence:
         """The statistics of a whole row. With a mixture, `add_mixture` completes them."""
         loss = None
         if not self.has_mixture:
-            mean_gap = row.sum_gap / self._first(row.sum_exp)
-            loss = mean_gap * times(self._gain, factors.inverse_temperature)
+            mean_difference = row.sum_difference / self._first(row.sum_exp)
+            loss = mean_difference * times(self._gain, factors.inverse_temperature)
             loss += log_sum.student - log_sum.teacher
             loss = 0 - loss if self.beta else loss  # Negation would give -0.
         stats = Stats(row.max, log_sum, None, loss if self.beta else None, loss)
@@ -188,12 +190,9 @@ class Divergence:
             result = q - p
         result *= broadcast(scale)
         if factors.label is not None:
-            plain = reducer.exp(
-                times(self._gain, shifts.student) - broadcast(row.label_log_sum), 1.0
-            )
-            result += jnp.where(is_label, plain - 1, plain) * broadcast(
-                factors.token * factors.label
-            )
+            log_q = times(self._gain, shifts.student) - broadcast(row.label_log_sum)  # Untempered.
+            q, weight = reducer.exp(log_q, 1.0), broadcast(factors.token * factors.label)
+            result += jnp.where(is_label, q - 1, q) * weight
         if self.softmax.student.softcap is None:
             return result
         capped = jnp.maximum(scores.student, -1)  # An absent class has no slope.
@@ -210,10 +209,10 @@ class Divergence:
     def _scores(self, reducer: Reducer, logits: Pair) -> Pair:
         return each(Softmax.score, self.softmax, logits, Pair(reducer, reducer))
 
-    def _shifts(self, reducer: Reducer, scores: Pair, tops: Pair) -> Pair:
-        return each(lambda x, top: x - reducer.broadcast(top), scores, tops)
+    def _shifts(self, reducer: Reducer, scores: Pair, maxes: Pair) -> Pair:
+        return each(lambda x, max_score: x - reducer.broadcast(max_score), scores, maxes)
 
-    def _gap(self, shifts: Pair) -> Array:
+    def _difference(self, shifts: Pair) -> Array:
         """The teacher's shift less the student's, in units of the student's scores."""
         return times(self.softmax.teacher.gain / self._gain, shifts.teacher) - shifts.student
 
@@ -234,7 +233,7 @@ class Divergence:
         """log p − log q"""
         rate = reducer.broadcast(times(self._gain, factors.inverse_temperature))
         offset = reducer.broadcast(row.log_sum.student - row.log_sum.teacher)
-        return self._gap(shifts) * rate + offset
+        return self._difference(shifts) * rate + offset
 
     def _against_mixture(
         self, reducer: Reducer, shifts: Pair, factors: Factors, row: Stats

@@ -170,11 +170,8 @@ class _Call(NamedTuple):
         head, products = read_head(op, *arguments)
         if arguments[4] is None:
             products = products._replace(logits_dtype=compute_type(products.compute_dtype))
-        source, vocab = (
-            Heads((products,), read_chunk_size(op, chunk_size)),
-            head.weight.shape[products.class_axis],
-        )
-        dtype = compute_type(products.logits_dtype)
+        source = Heads((products,), read_chunk_size(op, chunk_size))
+        vocab, dtype = head.weight.shape[products.class_axis], compute_type(products.logits_dtype)
         return cls(op, source, head, ("hidden", head.hidden), vocab, dtype)
 
     def read(
@@ -195,10 +192,8 @@ class _Call(NamedTuple):
                 f"{op}: labels has shape {codes.shape}, but {name} {operand.shape} needs {rows}, "
                 "or that and an axis of K labels."
             )
-        kept, unmasked = (
-            options.not_ignored(op, codes, IGNORE_INDEX),
-            options.read_mask(op, mask, rows),
-        )
+        kept = options.not_ignored(op, codes, IGNORE_INDEX)
+        unmasked = options.read_mask(op, mask, rows)
         kept = kept & (unmasked if one_label else unmasked[..., None])
         vocab = options.whole_vocabulary(op, self.vocab, axis_name)
         kept_rows = kept if one_label else kept.any(axis=-1)

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, get_args
 
 import jax
@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from ..core.dispatch import Implementation, resolve
-from ..core.operands import FLOATS, INTEGERS, as_array, is_python_number, is_symbolic
+from ..core.operands import FLOATS, INTEGERS, as_array, is_python_number
 from ..core.partition import MeshAxes, mesh_axes
 from .objective import CrossEntropy, RowWeights, Targets
 from .rows import fill_dropped, first_class, own_columns
@@ -100,10 +100,8 @@ def read_by_row(op: str, name: str, value: Any, rows: tuple[int, ...]) -> Any:
     array = on_host(as_array(op, name, value))
     # One entry a sequence would otherwise broadcast along the wrong axis, if the sizes allowed.
     check_broadcasts(op, name, array.shape, rows, exact_rank=True)
-    xp = (
-        jnp if isinstance(array, jax.Array) or is_symbolic(jax.ShapeDtypeStruct(rows, bool)) else np
-    )
-    return xp.broadcast_to(array, rows)
+    is_traced = isinstance(array, jax.Array) or any(map(jax.export.is_symbolic_dim, rows))
+    return (jnp if is_traced else np).broadcast_to(array, rows)
 
 
 def read_mask(op: str, mask: ArrayLike | None, rows: tuple[int, ...]) -> Any:
@@ -128,8 +126,8 @@ def read_temperature(
     return jnp.asarray(array, dtype)
 
 
-def read_softcap(op: str, softcap: float | None) -> float | None:
-    return None if softcap is None else constant(op, "softcap", softcap, *POSITIVE)
+def read_softcap(op: str, softcap: Any, name: str = "softcap") -> float | None:
+    return None if softcap is None else constant(op, name, softcap, *POSITIVE)
 
 
 def read_axis_name(op: str, axis_name: Hashable | None) -> MeshAxes:
@@ -142,12 +140,16 @@ def read_axis_name(op: str, axis_name: Hashable | None) -> MeshAxes:
     return mesh_axes(axis_name)
 
 
-def read_loss(op: str, options: LossOptions, *, stats: bool) -> Loss:
-    if unknown := options.keys() - LossOptions.__annotations__.keys():
+def check_names(op: str, options: Mapping[str, Any], schema: type) -> None:
+    if unknown := options.keys() - schema.__annotations__.keys():
         raise TypeError(
             f"{op}: there is no option {', '.join(sorted(unknown))}. The options are "
-            f"{', '.join(LossOptions.__annotations__)}."
+            f"{', '.join(schema.__annotations__)}."
         )
+
+
+def read_loss(op: str, options: LossOptions, *, stats: bool) -> Loss:
+    check_names(op, options, LossOptions)
 
     def number(name: str, default: float, *rule: Any) -> float:
         return constant(op, name, options.get(name, default), *rule)
@@ -168,6 +170,16 @@ def read_loss(op: str, options: LossOptions, *, stats: bool) -> Loss:
     )
 
 
+def read_labels(op: str, labels: ArrayLike, name: str, shape: tuple[int, ...]) -> Any:
+    """A label for each row of the operand that has this name and shape."""
+    codes = on_host(as_array(op, "labels", labels, INTEGERS))
+    if codes.shape != shape[:-1]:
+        raise ValueError(
+            f"{op}: labels has shape {codes.shape}, but {name} {shape} needs {shape[:-1]}."
+        )
+    return codes
+
+
 def read_batch(
     loss: Loss,
     options: LossOptions,
@@ -178,13 +190,8 @@ def read_batch(
     dtype: Any,
 ) -> Batch:
     """`source` is the name and shape of the operand that has a row for each label."""
-    op, (source_name, source_shape) = loss.backend.op, source
-    codes = on_host(as_array(op, "labels", labels, INTEGERS))
-    if codes.shape != source_shape[:-1]:
-        raise ValueError(
-            f"{op}: labels has shape {codes.shape}, but {source_name} {source_shape} needs "
-            f"{source_shape[:-1]}."
-        )
+    op = loss.backend.op
+    codes = read_labels(op, labels, *source)
     whole_vocab = whole_vocabulary(op, vocab, loss.axis_name)
     kept = not_ignored(op, codes, options.get("ignore_index", -100))
     if (start := options.get("loss_start")) is not None:

@@ -203,8 +203,7 @@ class Softmax:
             return part
         parts = [self._rescale(reducer, earlier, max_score), part]
         if self.argmax:
-            top = jnp.maximum(earlier.max_logit, max_logit)
-            parts = [x._replace(max_logit=top, argmax=_argmax_if(x, top)) for x in parts]
+            parts = [_raise_to(x, jnp.maximum(earlier.max_logit, max_logit)) for x in parts]
         return add_up(parts)
 
     def measure(
@@ -251,8 +250,8 @@ class Softmax:
         whole = part._replace(**{name: across.reduce("sum", x) for name, x in part.sums().items()})
         if not self.argmax:
             return whole
-        top = across.reduce("max", part.max_logit)
-        return whole._replace(max_logit=top, argmax=across.reduce("min", _argmax_if(part, top)))
+        whole = _raise_to(whole, across.reduce("max", part.max_logit))
+        return whole._replace(argmax=across.reduce("min", whole.argmax))
 
     def _rescale(self, reducer: Reducer, part: RowStats, max_score: Array) -> RowStats:
         """The same statistics, relative to a higher max."""
@@ -317,8 +316,10 @@ class Softmax:
         return result * (slope if from_capped else jnp.minimum(slope, 0))  # 0 for an absent class.
 
 
-def _argmax_if(part: RowStats, max_logit: Array) -> Array:
-    return _choose(part.max_logit == max_logit, part.argmax, NO_COLUMN, jnp.int32)
+def _raise_to(part: RowStats, max_logit: Array) -> RowStats:
+    """Gives a part the row's largest logit. It keeps its argmax only if it has that logit."""
+    argmax = _choose(part.max_logit == max_logit, part.argmax, NO_COLUMN, jnp.int32)
+    return part._replace(max_logit=max_logit, argmax=argmax)
 
 
 def add_up(parts: Sequence[RowStats]) -> RowStats:

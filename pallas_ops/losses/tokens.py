@@ -58,8 +58,8 @@ class LogProbs(Objective):
         by_label = stats.max, jnp.log(stats.sum_exp), inverse
         if not self.one_label:
             labels, by_label = targets.by_row.labels, jax.tree.map(lambda x: x[..., None], by_label)
-        top, log_sum, inverse = by_label
-        shifted = score - top
+        max_score, log_sum, inverse = by_label
+        shifted = score - max_score
         if inverse is not None:  # An absent label's -inf must not reach the temperature's gradient.
             absent = score == -jnp.inf
             fixed = shifted * lax.stop_gradient(inverse)

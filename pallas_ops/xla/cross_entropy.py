@@ -124,13 +124,9 @@ def _measure(
     width = vocab // STRIPS
 
     def strip(start: int, stop: int) -> RowStats:
-        weights = (
-            None if class_weights is None else class_weights[:, start:stop].astype(max_score.dtype)
-        )
-        columns, values = (
-            jnp.arange(start, stop, dtype=jnp.int32)[None],
-            _widen(logits[:, start:stop]),
-        )
+        weights = jax.tree.map(lambda x: x[:, start:stop].astype(max_score.dtype), class_weights)
+        columns = jnp.arange(start, stop, dtype=jnp.int32)[None]
+        values = _widen(logits[:, start:stop])
         return softmax.measure(Elementwise(), values, columns, weights, max_score, max_logit)
 
     groups = [[strip(i * width, (i + 1) * width) for i in range(STRIPS)]]

@@ -34,20 +34,20 @@ def _in_strips(terms: Callable[[Pair], Any], logits: Pair) -> Any:
 
 
 def sums(logits: Pair, labels: Array, factors: Factors, *, divergence: Divergence) -> Sums:
-    tops = divergence.max_scores(Reducer(), _widen(each(lambda x: x.max(axis=1)[:, None], logits)))
+    maxes = divergence.max_scores(Reducer(), _widen(each(lambda x: x.max(axis=1)[:, None], logits)))
 
     def terms(strip: Pair) -> tuple[Sums, Array]:
         differs = (strip.student != strip.teacher).astype(strip.student.dtype)
-        return divergence.measure(Elementwise(), strip, factors, tops), differs
+        return divergence.measure(Elementwise(), strip, factors, maxes), differs
 
     found, differences = _in_strips(terms, logits)
-    found = found._replace(max=tops)
+    found = found._replace(max=maxes)
     if divergence.softmax.student == divergence.softmax.teacher:
         found = found._replace(sum_exp=tie(differences == 0, found.sum_exp))
     if factors.label is None:
         return found
     chosen = jnp.take_along_axis(logits.student, labels[:, None], axis=1, mode="clip")[:, 0]
-    score = divergence.softmax.student.score(chosen.astype(tops.student.dtype))
+    score = divergence.softmax.student.score(chosen.astype(maxes.student.dtype))
     return found._replace(label_score=jnp.where(labels >= 0, score, 0))
 
 

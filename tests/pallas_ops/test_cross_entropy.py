@@ -63,7 +63,7 @@ def padded(rows, vocab, dtype=F32):
     [
         ((3, 1), F32),
         ((133, 10), BF16),  # A thread a row: a whole block, and part of one.
-        ((9, 1000), F16),  # Teams, whose last runs don't all exist.
+        ((9, 1000), F16),  # Several threads a row, whose last vecs don't all exist.
         ((9, 9001), BF16),  # Whole tiles, a partial one, and both edges, at every alignment.
         slow((3, 4096), F32),  # Whole tiles and nothing else.
         exhaustive((256, 32), F32),

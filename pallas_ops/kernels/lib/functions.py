@@ -85,9 +85,8 @@ def fast_tanh(values: Array, gain: float, vec_size: int) -> Array:
     if values.dtype != jnp.float32:
         return lax.tanh(values * gain)
     divisor = 1 + exp(values, 2 * gain, vec_size)
-    return (
-        1 / divisor if mosaic.interpreting() else _approximate("rcp", divisor, vec_size)
-    ) * -2 + 1
+    reciprocal = 1 / divisor if mosaic.interpreting() else _approximate("rcp", divisor, vec_size)
+    return reciprocal * -2 + 1
 
 
 def fast_log(values: Array, vec_size: int) -> Array:

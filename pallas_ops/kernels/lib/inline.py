@@ -46,13 +46,10 @@ def call(
     dealt = [(x, layout(x.shape, vec_size)) for x in operands if x is not None]
     # Without the cast, a vector that folds to a constant reaches `emit` in another layout.
     arguments = refs + [(plgpu.layout_cast(x, kind) if x.ndim else x, kind) for x, kind in dealt]
-    like = (
-        None
-        if result is None
-        else plgpu.ShapeDtypeStruct(
-            result.shape, np.dtype(result.dtype), layout=layout(result.shape, vec_size)
-        )
-    )
+    like = None
+    if result is not None:
+        shape, dtype = result.shape, np.dtype(result.dtype)
+        like = plgpu.ShapeDtypeStruct(shape, dtype, layout=layout(shape, vec_size))
 
     def elements(array: Any) -> list[Any]:
         registers = list(array.registers.flat)

@@ -194,7 +194,8 @@ class ShortRow(Row):
 
     def map(self, ref: Ref, compute: Callable[[Tile], Array]) -> None:
         window, values = self._tile.window, compute(self._tile).astype(ref.dtype)
-        if id(ref) in self._zeroed:  # A second, conditional store of zeros takes more registers.
+        # A second, conditional store of zeros would take more registers.
+        if window.active is not None and id(ref) in self._zeroed:
             values = threads.zero_unless(window.active, values, window.vec_size)
             window = window._replace(active=self._zeroed[id(ref)])
         memory.store(ref, window, values)

@@ -128,7 +128,7 @@ def zero_unless(keep: Array, values: Array, vec_size: int) -> Array:
         word, result = ir.IntegerType.get_signless(8 * values.dtype.itemsize * step), []
         for i in range(0, len(own), step):
             packed = inline.pack(own[i : i + step])
-            bits = arith.select(*flag, llvm.bitcast(word, packed), mgpu.c(0, word))
+            bits = arith.select(flag[0], llvm.bitcast(word, packed), mgpu.c(0, word))
             result += inline.unpack(llvm.bitcast(packed.type, bits))
         return result
 
