@@ -45,6 +45,14 @@ class HeadLoss(Idiom):
         return result.astype(logits.dtype) if is_onnx else result
 
 
+def _join(x: Array, extra: Array) -> Array:
+    """Adds features to `x`. Explicit mesh axes keep splitting its other axes."""
+    shardings = [jax.typeof(part).sharding for part in (x, extra)]
+    if mesh := next((s.mesh for s in shardings if s.mesh.explicit_axes), None):
+        x, extra = jax.reshard((x, extra), jax.NamedSharding(mesh, jax.P(*shardings[0].spec[:-1])))
+    return jnp.concatenate([x, extra], -1)
+
+
 class _Logits:
     """Logits that are not computed: `hidden @ weight.T + bias`, with the classes on `axis`.
 
@@ -93,8 +101,8 @@ class _Logits:
             require(self.scaling.inner == 1 and self.axis == rank - 1)
             require(x.shape[:-1] == self.shape[:-1])
             reduced = (op.scale * jnp.inner(x, a)).astype(self.hidden.dtype)
-            self.hidden = jnp.concatenate([self.hidden, reduced[..., None, :]], -1)
-            self.weight = jnp.concatenate([self.weight, b.astype(self.weight.dtype)], -1)
+            self.hidden = _join(self.hidden, reduced[..., None, :])
+            self.weight = _join(self.weight, b.astype(self.weight.dtype))
         elif type(op) is Add:
             self._add(to_device(step.other))
         else:  # A learned temperature.

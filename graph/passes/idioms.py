@@ -4,15 +4,13 @@ import collections
 import functools
 from collections.abc import Callable, Sequence
 
-import jax
-
 from .. import ops
 from ..analysis import live_nodes, value_producers
 from ..ir import Graph, Node
-from ..op import Context, Op, Value
+from ..op import Op
 from ..ops.attention.spelled_out import SpelledOutAttention
 from ..ops.head_loss import HeadLoss
-from ..ops.idioms import Idiom, Step, require
+from ..ops.idioms import Idiom
 from ..tensor import Edge, Tensor
 from ..values import is_float
 from .rewriter import Replacement, Rewriter
@@ -27,15 +25,6 @@ _REARRANGING = ops.Identity, ops.OnnxFlatten, ops.Slice, ops.Squeeze, ops.Transp
 _ON_LOGITS = _ARITHMETIC | _COPIES | dict.fromkeys((*_REARRANGING, ops.LowRankUpdate), (0,))
 HEADS = ops.MatMul(), ops.Gemm(), ops.Gemm(trans_b=True)
 _LONGEST_PATH = 12
-
-
-class LinearHeadLoss(HeadLoss):
-    """A `HeadLoss` that starts at a `Linear`."""
-
-    def lean(self, steps: list[Step], context: Context) -> Value:
-        # A weight that explicit mesh axes split can't be joined to an adapter or a whole bias.
-        require(not any(jax.typeof(steps[0].operands[1]).sharding.spec))
-        return super().lean(steps, context)
 
 
 class IdiomFinder:
@@ -82,8 +71,7 @@ class IdiomFinder:
         is_output = any(node.index in self.outputs for node in path[:-1])
         if not path or loss.num_outputs > 1 or (is_output and not self.graph.lazy):
             return None
-        kind = LinearHeadLoss if type(path[0].op) is ops.Linear else HeadLoss
-        return self._replace(kind, [], [*path, *last[1:]])
+        return self._replace(HeadLoss, [], [*path, *last[1:]])
 
     def _producer(self, node: Node, position: int) -> Node:
         edge = node.inputs[position]

@@ -86,6 +86,15 @@ def vary_alike(tree: Tree) -> Tree:
     return vary_over(varying_axes(tree), tree)
 
 
+def sharded_as(operand: Array, x: Array) -> Array:
+    """Under explicit axes, `x` split as `operand` is, as a `custom_vjp`'s gradient must be."""
+    wanted, given = jax.typeof(operand).sharding, jax.typeof(x).sharding
+    mesh = given.mesh if wanted.mesh.empty else wanted.mesh
+    if not mesh.explicit_axes or given.spec == wanted.spec:
+        return x
+    return jax.reshard(x, NamedSharding(mesh, wanted.spec))
+
+
 class _Layout:
     """One way to split the rows and the vocabulary over a mesh, chosen from the operands' own."""
 

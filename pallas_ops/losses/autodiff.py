@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from ..core.derivatives import load_flags, save_flags
 from ..core.operands import is_float
-from ..core.partition import vary_alike, vary_over, varying_axes
+from ..core.partition import sharded_as, vary_alike, vary_over, varying_axes
 from .objective import Targets
 from .sources import Heads, Logits, Loss
 
@@ -109,8 +109,15 @@ def _backward(loss: Loss, source: Any, summed: bool, saved: Any, cotangents: Any
         )
     elif wanted:
         gradients = source.backward(loss, inputs, targets, stats, d_stats, dtypes=dtypes)
-    d_inputs = gradients, *[None] * (len(inputs) - 1)
+    d_inputs = _sharded_like(inputs[0], gradients), *[None] * (len(inputs) - 1)
     return d_inputs, d_targets._replace(by_row=by_row, shared=shared)
+
+
+def _sharded_like(operands: Any, gradients: Any) -> Any:
+    def one(gradient: Array | None, operand: Array) -> Array | None:
+        return None if gradient is None else sharded_as(operand, gradient)
+
+    return jax.tree.map(one, gradients, operands, is_leaf=lambda x: x is None)
 
 
 def _unless_integer(cotangent: Any) -> Any:

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 from typing import Any, Literal, Unpack, cast, overload
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from ..core.dispatch import always_jit
 from ..core.operands import as_array, compute_type, is_float
+from ..core.partition import sharded_as
 from . import autodiff
 from .objective import CrossEntropy, CrossEntropyStats, Targets
 from .options import (
@@ -149,15 +149,15 @@ def _targets(loss: Loss, batch: Batch, logits: Array) -> tuple[Loss, Targets, Ar
         return loss, *to_targets(loss, batch, logits, vocab)
     targets, count = to_targets(loss, batch._replace(class_weights=None), logits, vocab)
     dtype = targets.by_row.token.dtype
+    weights = sharded_as(logits, weights)
     if smoothing := objective.label_smoothing:
         present = (logits != -jnp.inf).astype(dtype)
         classes = lax.psum(present.sum(axis=-1, keepdims=True), loss.axis_name)
         weights = (1 - smoothing) * weights.astype(dtype) + smoothing * divide(present, classes)
     if batch.class_weights is not None:
         table = own_classes(batch.class_weights, vocab, loss.axis_name)
-        weights = weights.astype(dtype) * jnp.expand_dims(table, range(logits.ndim - 1))
-    if (sharding := jax.typeof(logits).sharding).mesh.explicit_axes:
-        weights = jax.reshard(weights, sharding)
+        table = jnp.broadcast_to(table, logits.shape)
+        weights = weights.astype(dtype) * sharded_as(logits, table)
     softmax = dataclasses.replace(objective.softmax, smoothing=True, soft_labels=True)
     loss = loss._replace(objective=CrossEntropy(softmax, 1.0, objective.z_loss))
     return loss, targets._replace(by_class=weights), count

@@ -20,7 +20,7 @@ from ..core import device, dispatch
 from ..core.derivatives import load_flags, save_flags
 from ..core.dispatch import Backend, Forms, Implementation, always_jit
 from ..core.operands import ALL_TYPES, check, check_dtype, compute_type
-from ..core.partition import vary_alike
+from ..core.partition import sharded_as, vary_alike
 from ..core.rowwise import RowOp
 
 Formula: TypeAlias = Callable[..., Array]
@@ -153,18 +153,10 @@ def _gradients(
         inputs = [cotangent, *operands]
         program = _program(backend, "derivative", pullback, inputs)
         results = _map(backend, f"{backend.op}_backward", pullback, program, inputs)
-        gradients = {i: _sharded_as(operands[i], x) for i, x in zip(whole, results, strict=True)}
+        gradients = {i: sharded_as(operands[i], x) for i, x in zip(whole, results, strict=True)}
     if summed:
         gradients.update(zip(summed, _pullback(formula, summed, cotangent, *operands), strict=True))
     return gradients
-
-
-def _sharded_as(operand: Array, gradient: Array) -> Array:
-    """Under explicit axes, a replicated operand's gradient must be replicated too."""
-    sharding, spec = jax.typeof(gradient).sharding, jax.typeof(operand).sharding.spec
-    if not sharding.mesh.explicit_axes or sharding.spec == spec:
-        return gradient
-    return jax.reshard(gradient, sharding.update(spec=spec))
 
 
 def _program(

@@ -125,6 +125,27 @@ def test_any_layout_of_the_head(axes, weight, vocab, reduction, flax):
     close(got, (total.sum(), (d_hidden, d_table.T if flax else d_table)))
 
 
+@pytest.mark.every_jax
+@pytest.mark.parametrize(
+    "specs",
+    [
+        (P("data"), P("model"), P()),
+        slow((P(), P(), P("model"))),
+        slow((P(None, "data"), P("data", "model"), P("model"))),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("reduction", ["mean", exhaustive("none")])
+def test_each_gradient_is_split_as_its_own_operand_is(specs, reduction):
+    mesh = cpu_mesh(EXPLICIT, EXPLICIT)
+    step = jax.jit(jax.grad(lambda *xs: head_loss(*xs, reduction=reduction).sum()))
+    with jax.set_mesh(mesh):
+        head, labels = place(mesh, (HEAD, LABELS), (specs, P("data")))
+        gradients = step(head, labels)
+    assert jax.tree.map(jax.typeof, gradients) == jax.tree.map(jax.typeof, head)
+    close(gradients, expected_head(HEAD, LABELS, reduction)[1])
+
+
 @pytest.mark.parametrize("name", ["xla", slow("reference")])
 def test_split_labels_with_whole_rows(name):
     mesh = cpu_mesh(EXPLICIT, EXPLICIT)
@@ -157,7 +178,7 @@ def test_soft_labels_over_a_split_vocabulary(axis_type):
     soft = np.eye(160, dtype=np.float32)[labels]
     loss = functools.partial(cross_entropy, reduction="sum", **OPTIONS)
     with jax.set_mesh(mesh):
-        placed = place(mesh, (LOGITS, soft), (P("data", None, "model"), P("data")))
+        placed = place(mesh, (LOGITS, soft), (P("data", None, "model"), P("model")))
         got = jax.jit(jax.value_and_grad(loss))(*placed)
     want = expected_rows(LOGITS, labels, **OPTIONS)
     close(got, (want.losses.sum(), want.gradient))

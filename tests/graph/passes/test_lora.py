@@ -14,7 +14,6 @@ from graph.op import LinearMap
 from tests.graph.helpers import KEY, graph_of, normal
 from tests.graph.passes.models import decoder, equations, product_types, resnet
 from tests.support.closeness import assert_close
-from tests.support.covering import slow
 from tests.support.layers import layer_graph, random_checkpoint
 from tests.support.onnx_models import parse
 
@@ -71,39 +70,33 @@ def test_the_merged_matrix_is_never_formed():
     assert (2, 4) in shapes and not shapes & {(4, 5), (5, 4)}
 
 
-@pytest.mark.parametrize("dtype", ["float32", slow("bfloat16")])
-def test_an_adapted_head_fuses_with_its_loss(dtype, monkeypatch):
+@pytest.mark.parametrize(
+    ("dtype", "spec"),
+    [("float32", None), ("bfloat16", None), ("float32", ["model"]), ("float32", [None, "model"])],
+)
+def test_an_adapted_head_fuses_with_its_loss(dtype, spec, monkeypatch):
     labels, fused, keywords = np.int32([4, 0, 2]), [], ops.LinearCrossEntropy.keywords
     monkeypatch.setattr(
         ops.LinearCrossEntropy, "keywords", lambda *xs: fused.append(xs[0]) or keywords(*xs)
     )
 
     def build(x, labels):
-        return ops.CrossEntropy("sum")(ops.Linear(4, 5)(x.astype(dtype), name="head"), labels)
+        return ops.CrossEntropy("sum")(ops.Linear(4, 8)(x.astype(dtype), name="head"), labels)
 
     model = lora(graph_of(build, X, labels), "head", rank=2, alpha=1).compile()
     params, state = trained(model)
-    step = jax.jit(jax.value_and_grad(lambda params: model.apply(params, state, X, labels)[0]))
-    loss, gradients = step(params)
+    (a, b), (weight, bias) = jax.device_get((list(params.values()), list(state.values())))
+    step = jax.jit(jax.value_and_grad(lambda *weights: model.apply(*weights, X, labels)[0]))
+    with jax.set_mesh(spec and jax.make_mesh((4,), ("model",), (jax.sharding.AxisType.Explicit,))):
+        if spec:
+            state["head.weight"] = jax.device_put(weight, jax.P(*spec))
+        loss, gradients = step(params, state)
     assert [op.compute_dtype for op in fused] == [dtype]
-    (a, b), (weight, bias) = params.values(), state.values()
     probabilities = np.exp(X @ (weight + b @ a / 2).T + bias)
     probabilities /= probabilities.sum(1, keepdims=True)
-    change = (probabilities - np.eye(5)[labels]).T @ X / 2
+    change = (probabilities - np.eye(8)[labels]).T @ X / 2
     expected = -np.log(probabilities[range(3), labels]).sum(), b.T @ change, change @ a.T
     assert_close((loss, gradients), expected, 1e-5 if dtype == "float32" else 0.03)
-
-
-@pytest.mark.parametrize("spec", [jax.P(), jax.P("model"), jax.P(None, "model")], ids=str)
-def test_an_adapted_head_takes_an_explicitly_sharded_weight(spec):
-    labels = np.int32([4, 0, 2])
-    g = graph_of(lambda x, y: ops.CrossEntropy()(ops.Linear(4, 8)(x, name="head"), y), X, labels)
-    model = lora(g, "head", rank=2).compile()
-    params, state = trained(model)
-    with jax.set_mesh(jax.make_mesh((4,), ("model",), (jax.sharding.AxisType.Explicit,))):
-        state["head.weight"] = jax.device_put(state["head.weight"], spec)
-        gradients = jax.eval_shape(jax.grad(lambda p: model.apply(p, state, X, labels)[0]), params)
-    assert [x.shape for x in gradients.values()] == [(2, 4), (8, 2)]
 
 
 def test_frozen_weights_keep_their_type_and_statistics_stay_in_state():
