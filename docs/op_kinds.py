@@ -26,13 +26,11 @@ Every kind in `graph.ops`. `python docs/op_kinds.py` generates this page.
 | --- | --- | --- | --- | --- | --- |
 """
 
+SCHEMAS = [(x.domain, x.name, x.since_version) for x in onnx.defs.get_all_schemas_with_history()]
+
 
 def versions(kind: type[Op]) -> str:
-    known = sorted(
-        schema.since_version
-        for schema in onnx.defs.get_all_schemas_with_history()
-        if (schema.domain, schema.name) == (kind.onnx_domain, kind.onnx_name)
-    )
+    known = sorted(n for *name, n in SCHEMAS if name == [kind.onnx_domain, kind.onnx_name])
     if issubclass(kind, MicrosoftOp):
         return "1"
     superseded = 0 if kind.onnx_domain else sum(version <= OLDEST_OPSET for version in known[1:])

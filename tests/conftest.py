@@ -116,6 +116,25 @@ def pytest_runtest_logreport(report):
         os._exit(1)
 
 
+@pytest.fixture
+def unoptimised(request, monkeypatch):
+    """Skips LLVM's optimiser, here and in subprocesses, but none of XLA's own passes.
+
+    That is much of the time of a test that runs a small program once. `--full` skips nothing.
+    """
+    is_skipped = not request.config.option.full and jax.default_backend() == "cpu"
+    # The level changes nothing on a CPU. Unlike the flag it is part of the key of JAX's caches, so
+    # no other test is handed an unoptimised program.
+    settings = {"jax_disable_most_optimizations": True, "jax_optimization_level": "O0"}
+    before = {name: jax.config.values[name] for name in settings if is_skipped}
+    for name in before:
+        monkeypatch.setenv(name.upper(), str(settings[name]))
+        jax.config.update(name, settings[name])
+    yield
+    for name, value in before.items():
+        jax.config.update(name, value)
+
+
 @pytest.fixture(params=dispatch.IMPLEMENTATIONS)
 def implementation(request):
     """Each implementation's name, which is also the default while the test runs.
@@ -125,6 +144,7 @@ def implementation(request):
     with contextlib.ExitStack() as stack:
         stack.enter_context(dispatch.default_implementation(request.param))
         if request.param == "interpret":
+            request.getfixturevalue("unoptimised")
             stack.enter_context(support.interpreting())
         elif request.param == "mosaic_gpu" and jax.default_backend() != "gpu":
             stack.enter_context(support.executing_ptx())

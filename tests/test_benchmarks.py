@@ -11,7 +11,6 @@ import pytest
 
 from benchmarks import cases, timing
 from tests import support
-from tests.examples.compiling import unoptimised as unoptimised
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 

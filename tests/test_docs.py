@@ -8,8 +8,6 @@ from pathlib import Path
 import jax
 import pytest
 
-from tests.examples.compiling import unoptimised as unoptimised
-
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
 ROOT = Path(__file__).parents[1]

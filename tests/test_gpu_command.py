@@ -13,7 +13,6 @@ import pytest
 from benchmarks import cases, programs
 from benchmarks.gpu import clock, stages
 from benchmarks.gpu.jobs import Settings
-from tests.examples.compiling import unoptimised as unoptimised
 from tests.support.covering import exhaustive, slow
 
 pytestmark = pytest.mark.usefixtures("unoptimised")

@@ -3,6 +3,4 @@
 import sys
 from pathlib import Path
 
-from .compiling import unoptimised as unoptimised
-
 sys.path.append(str(Path(__file__).parents[2] / "examples"))

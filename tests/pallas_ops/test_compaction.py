@@ -222,6 +222,7 @@ def round_trip(x, scalar):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive_in("mosaic_gpu", "interpret", "reference")
+@pytest.mark.usefixtures("unoptimised")
 def test_second_derivatives(implementation):
     modes = ["fwd", "rev"] if implementation == "reference" else ["rev"]
     arguments = np.linspace(0.1, 1, 6, dtype=np.float32), np.float32(0.5)
@@ -241,6 +242,7 @@ def test_hessian_scan_and_checkpoint(implementation):
 
 @pytest.mark.slow_in("mosaic_gpu", "reference")
 @pytest.mark.exhaustive_in("interpret")
+@pytest.mark.usefixtures("unoptimised")
 def test_nested_vmap(implementation):
     rng, length = np.random.default_rng(3), TILE + 3
     x, mask = rng.random((length, 2), np.float32), rng.random((3, length)) < 0.5
@@ -266,6 +268,7 @@ def test_an_empty_batch(implementation):
     axis_type=[AxisType.Explicit, AxisType.Auto],
     sizes=[(1, 4), (2, 2)],
 )
+@pytest.mark.usefixtures("unoptimised")
 def test_order_spans_the_shards(implementation, axis_type, sizes):
     mesh = jax.make_mesh(sizes, ("rows", "data"), (axis_type,) * 2, devices=jax.devices("cpu"))
     x = np.arange(48, dtype=np.float32).reshape(6, 8)

@@ -283,6 +283,7 @@ def test_one_row_or_none(implementation, shape):
 
 @in_tiers
 @pytest.mark.parametrize("vocab", [40, exhaustive(1027)])
+@pytest.mark.usefixtures("unoptimised")
 def test_nested_vmap_over_any_operand(implementation, vocab):
     logits, labels = random_batch((2, 3, 4, vocab), F32)
     weights = np.random.default_rng(0).uniform(0.5, 2, (3, vocab)).astype(F32)
@@ -315,6 +316,7 @@ def test_scan_and_checkpoint(implementation):
 
 
 @only_on(slow("xla"), exhaustive("reference"), exhaustive("interpret"))
+@pytest.mark.usefixtures("unoptimised")
 def test_second_derivatives(x64, implementation):
     logits, labels = random_batch((2, 3, 5), F64)
     modes = ["fwd", "rev"] if implementation == "reference" else ["rev"]

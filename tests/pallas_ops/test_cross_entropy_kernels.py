@@ -161,6 +161,7 @@ def test_nested_vmap_is_one_launch():
 
 @pytest.mark.slow
 @pytest.mark.every_jax
+@pytest.mark.usefixtures("unoptimised")
 def test_warpgroups_do_not_race_in_the_interpreter():
     logits, labels = random_batch((1, 4231), np.float32)
     with support.interpreting(), kernel_tuning(Tuning(row_warpgroups=2, row_held_bytes=8192)):

@@ -50,6 +50,7 @@ def test_soft_labels(implementation):
 
 
 @only_on("xla", "mosaic_gpu", exhaustive("interpret"), exhaustive("reference"))
+@pytest.mark.usefixtures("unoptimised")
 def test_log_probs_entropy_and_an_objective(implementation):
     head, labels = random_head((9,), vocab=301)
     temperature = np.linspace(0.5, 2, 9, dtype=np.float32)

@@ -159,6 +159,7 @@ def test_a_traced_label_out_of_range_makes_its_row_nan():
     slow=["reduction"],
     always={"implementation": "xla", "beta": 0.3, "reduction": "mean", "vocab": 11},
 )
+@pytest.mark.usefixtures("unoptimised")
 def test_heads(implementation, beta, reduction, vocab):
     heads, options = random_heads((2, 3), vocab), every_option((2, 3), vocab)
     options |= {"beta": beta, "reduction": reduction}
@@ -168,6 +169,7 @@ def test_heads(implementation, beta, reduction, vocab):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unoptimised")
 def test_flax_kernels_and_a_frozen_head():
     (hidden, weight, _), teacher = random_heads((5,), 11)
 
@@ -218,6 +220,7 @@ def test_no_kept_row_gives_zero(rows):
     always={"implementation": "xla", "beta": 0.3},
 )
 @pytest.mark.slow
+@pytest.mark.usefixtures("unoptimised")
 def test_second_derivatives(x64, implementation, beta, source):
     options = every_option((4,), 5) | {"beta": beta}
     function, (student, teacher) = distillation_loss, random_logits((4, 5), np.float64)
@@ -239,6 +242,7 @@ def test_the_hessian_at_the_teacher_is_the_fisher_information(beta):
 
 @pytest.mark.slow
 @only_on("xla", exhaustive("mosaic_gpu"))
+@pytest.mark.usefixtures("unoptimised")
 def test_vmap_scan_and_checkpoint(implementation):
     student, teacher = random_heads((2, 2, 3), 11)
     temperature = np.float32([[0.5, 1], [2, 3]])

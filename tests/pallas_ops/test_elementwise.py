@@ -357,6 +357,7 @@ def cpu_mesh(axis_type, **sizes):
     quick=[],
     slow=["style", "sizes"],
 )
+@pytest.mark.usefixtures("unoptimised")
 def test_every_op_on_four_devices_gives_the_results_of_one(style, sizes):
     rng = np.random.default_rng(0)
     xs = tuple(rng.uniform(0.1, 4, shape).astype(np.float32) for shape in [(8, 6), (6,)])

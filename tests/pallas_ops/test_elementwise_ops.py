@@ -175,6 +175,7 @@ def test_a_comparison_as_a_float_has_no_gradient(implementation):
     always={"case": "silu_gate", "implementation": "xla"},
     slow=["case", "implementation"],
 )
+@pytest.mark.usefixtures("unoptimised")
 def test_derivatives_of_the_second_order(case, implementation):
     check_second_order(case, implementation)
 

@@ -99,6 +99,7 @@ def test_kernels_compile_inside_a_mesh_for_every_gpu(work):
 
 
 @covering(work=WORK, quick=[], always={"work": "short rows"}, slow=["work"])
+@pytest.mark.usefixtures("unoptimised")
 def test_the_interpreter_runs_under_strict_promotion(work):
     function, length, _ = work
     x, labels = np.random.default_rng(0).normal(size=(2, length)), np.int32([3, -100])

@@ -15,6 +15,7 @@ from tests.support.closeness import assert_close, one_rounding
 from tests.support.covering import covering, exhaustive, only_on, slow
 from tests.support.losses import every_option, expected_head, random_head
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
 close = functools.partial(assert_close, tolerance=one_rounding())
 BF16, F32 = jnp.bfloat16, np.float32
 exhaustive_in, slow_in = pytest.mark.exhaustive_in, pytest.mark.slow_in

@@ -117,6 +117,7 @@ def test_traced_values_out_of_range_give_nan_in_their_own_row():
     quick=[],
     slow=["implementation", "count", "entropy"],
 )
+@pytest.mark.usefixtures("unoptimised")
 def test_of_a_head(implementation, count, entropy, frozen):
     head, labels = random_head(ROWS, vocab=41)
     labels = with_labels(labels, count)
@@ -177,6 +178,7 @@ def expected_token_loss(head, labels, scale=1):
     slow=["count"],
     always={"implementation": "xla", "count": None},
 )
+@pytest.mark.usefixtures("unoptimised")
 def test_an_objective_and_all_that_it_depends_on(implementation, count):
     head, labels = random_head(ROWS, vocab=41)
     labels = with_labels(labels, count)
@@ -203,6 +205,7 @@ def test_loss_scaling_rescues_a_small_objective_in_float16():
 
 @only_on("xla", exhaustive("reference"), exhaustive("interpret"))
 @pytest.mark.parametrize("count", [slow(None), exhaustive(2)])
+@pytest.mark.usefixtures("unoptimised")
 def test_second_derivatives(x64, implementation, count):
     head, labels = random_head(ROWS, vocab=5, features=3)
     head, labels = tuple(map(np.float64, head)), with_labels(labels, count)
@@ -230,6 +233,7 @@ def test_second_derivatives(x64, implementation, count):
     ("axes", "count"),
     [slow("explicit", 3), slow("automatic", None), exhaustive("mixed", 3), slow("manual", 3)],
 )
+@pytest.mark.usefixtures("unoptimised")
 def test_a_split_vocabulary(axes, count):
     kinds = {"explicit": [AxisType.Explicit] * 2, "mixed": [AxisType.Explicit, AxisType.Auto]}
     devices = np.reshape(jax.devices("cpu"), (2, 2))

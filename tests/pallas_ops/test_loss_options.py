@@ -11,6 +11,7 @@ from pallas_ops import cross_entropy, cross_entropy_and_grad, linear_cross_entro
 from tests.support.closeness import assert_close, one_rounding
 from tests.support.losses import expected_rows, random_batch
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
 close = functools.partial(assert_close, tolerance=one_rounding())
 LOGITS, LABELS = random_batch((2, 6, 5), np.float32)
 

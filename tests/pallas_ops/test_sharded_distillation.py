@@ -4,6 +4,7 @@ import functools
 
 import jax
 import numpy as np
+import pytest
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -19,6 +20,7 @@ from tests.support.distillation import (
     random_logits,
 )
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
 CLOSE = within(1e-5, 1e-5, equal_nan=False)
 OPTIONS = every_option((2, 4), 16)
 LOGITS = random_logits((2, 4, 16))

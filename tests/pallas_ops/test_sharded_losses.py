@@ -23,6 +23,7 @@ from tests.support.losses import (
     random_head,
 )
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
 close = functools.partial(assert_close, tolerance=one_rounding(5e-6))
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 

@@ -13,7 +13,7 @@ from tests.support.closeness import assert_close
 from tests.support.covering import covering, exhaustive, slow
 from tests.support.losses import expected_head
 
-pytestmark = pytest.mark.every_jax
+pytestmark = [pytest.mark.every_jax, pytest.mark.usefixtures("unoptimised")]
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(4, 6)).astype(np.float32)

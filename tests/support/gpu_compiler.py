@@ -240,6 +240,18 @@ def _dumping():
 
 
 @contextlib.contextmanager
+def _optimising():
+    """A GPU's program is always what a user would get, whatever a test has set for the CPU."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    try:
+        with config.optimization_level("UNKNOWN"):
+            yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+
+
+@contextlib.contextmanager
 def _on_the_absent_gpu():
     """Yields a list that gets a digest of each kernel that is lowered."""
     digests, salt = [], uuid.uuid4().bytes
@@ -251,6 +263,7 @@ def _on_the_absent_gpu():
     with (
         mock.patch.object(mosaic_core, "hashlib", types.SimpleNamespace(sha256=salted_hash)),
         jax.default_device(gpu_devices()[0]),  # Mosaic GPU takes the architecture from it.
+        _optimising(),
     ):
         yield digests
 
