@@ -144,7 +144,6 @@ def implementation(request):
     with contextlib.ExitStack() as stack:
         stack.enter_context(dispatch.default_implementation(request.param))
         if request.param == "interpret":
-            request.getfixturevalue("unoptimised")
             stack.enter_context(support.interpreting())
         elif request.param == "mosaic_gpu" and jax.default_backend() != "gpu":
             stack.enter_context(support.executing_ptx())

@@ -247,6 +247,7 @@ def test_packed_rows_give_the_loss_of_the_same_conversations_unpacked():
     assert float(apart) != pytest.approx(float(joined), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_sampling_with_the_cache_follows_the_whole_model_and_compiles_once():
     config = dataclasses.replace(TINY, num_hidden_layers=2, windows={1: 3}, qk_norm=True)
     config = dataclasses.replace(config, tie_word_embeddings=False)

@@ -169,6 +169,7 @@ for name in "nnx", "load_onnx":
 """
 
 
+@pytest.mark.slow
 def test_importing_needs_no_extra_and_using_one_says_what_to_install():
     result = subprocess.run([sys.executable, "-c", WITHOUT_EXTRAS], capture_output=True, text=True)
     assert result.stdout.splitlines() == [

@@ -43,6 +43,7 @@ def unet(shape):
     return g
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unoptimised")
 def test_one_unet_serves_every_size():
     g = unet((None, 1, None, None))

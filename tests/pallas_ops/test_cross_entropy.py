@@ -61,7 +61,7 @@ def padded(rows, vocab, dtype=F32):
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [
-        ((3, 1), F32),
+        slow((3, 1), F32),
         ((133, 10), BF16),  # A thread a row: a whole block, and part of one.
         ((9, 1000), F16),  # Several threads a row, whose last vecs don't all exist.
         ((9, 9001), BF16),  # Whole tiles, a partial one, and both edges, at every alignment.
@@ -80,7 +80,7 @@ def test_any_vocabulary(implementation, shape, dtype):
 
 
 @slow_in("interpret", "mosaic_gpu")
-@pytest.mark.parametrize(("vocab", "dtype"), [(72, BF16), (2311, F32), exhaustive(4100, BF16)])
+@pytest.mark.parametrize(("vocab", "dtype"), [(72, BF16), slow(2311, F32), exhaustive(4100, BF16)])
 def test_every_option_at_once(implementation, vocab, dtype):
     logits, labels = random_batch((2, 4, vocab), dtype)
     absent = np.arange(vocab) % 5 == 1
@@ -89,8 +89,9 @@ def test_every_option_at_once(implementation, vocab, dtype):
     check(logits, labels, **every_option(labels.shape, vocab))
 
 
+@pytest.mark.slow
 @only_on("xla", exhaustive("mosaic_gpu"))
-@pytest.mark.parametrize("seed", [0, slow(1), slow(2), *map(exhaustive, range(3, 8))])
+@pytest.mark.parametrize("seed", [0, 1, 2, *map(exhaustive, range(3, 8))])
 def test_random_shapes_and_options(implementation, seed):
     rng = np.random.default_rng(seed)
     vocab, dtype = int(2 ** rng.uniform(0, 14)), [BF16, F16, F32][seed % 3]
@@ -142,7 +143,7 @@ def test_huge_and_absent_logits_lose_nothing(implementation, vocab, options):
 
 
 @in_tiers
-@short_and_long
+@pytest.mark.parametrize("vocab", [70, slow(2051)])
 def test_the_logits_survive_the_write_in_place(implementation, vocab):
     def total(logits):
         return cross_entropy(logits, np.array([0])) + jnp.square(logits[:, :2]).sum()
@@ -281,6 +282,7 @@ def test_one_row_or_none(implementation, shape):
     close(cross_entropy(logits, labels), expected_rows(logits, labels).losses.sum())
 
 
+@pytest.mark.slow
 @in_tiers
 @pytest.mark.parametrize("vocab", [40, exhaustive(1027)])
 @pytest.mark.usefixtures("unoptimised")

@@ -71,7 +71,8 @@ def test_costs_of_the_single_pass(rows, vocab, bytes_an_element):
     assert kernel.spill_bytes == 0
 
 
-@pytest.mark.parametrize("vocab", [128256, slow(50257)])
+@pytest.mark.slow
+@pytest.mark.parametrize("vocab", [128256, 50257])
 def test_the_cost_of_a_soft_cap(vocab):
     [kernel] = compiled(functools.partial(cross_entropy_and_grad, softcap=30.0), 512, vocab).kernels
     counts = execute_last_rows(kernel, (512, vocab), np.array([7]), softcap=30.0)

@@ -101,6 +101,7 @@ def test_kernels_that_cannot_be_used_cost_one_warning(default_gpu, monkeypatch, 
         cross_entropy(LOGITS, LABELS, implementation="mosaic_gpu")
 
 
+@pytest.mark.slow
 def test_a_cpu_needs_nothing_of_pallas():
     program = """
 import sys

@@ -123,7 +123,8 @@ def test_absent_and_masked_classes(implementation, beta, softcap):
     check(student, teacher, floor=1e-5, beta=beta, temperature=0.5, **options)
 
 
-@pytest.mark.parametrize("beta", [0.0, slow(0.3), slow(1.0)])
+@pytest.mark.slow
+@pytest.mark.parametrize("beta", BETAS)
 def test_long_rows_on_a_cpu(beta):
     """They are added up in strips. The first row equals its teacher's."""
     (student, teacher), options = random_logits((5, 301), BF16), every_option((5,), 301)

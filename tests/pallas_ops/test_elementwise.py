@@ -204,6 +204,7 @@ def test_nested_vmap_past_the_limit_of_a_second_grid_axis(implementation):
     np.testing.assert_array_equal(jax.jit(jax.vmap(jax.vmap(pallas_ops.mul)))(a, b), a * b)
 
 
+@pytest.mark.slow
 @pytest.mark.exhaustive_in("interpret", "reference")
 def test_grad_of_vmap_with_a_shared_operand(implementation):
     a, b = np.ones((1024, 2), BF16), np.array([1, 2], BF16)  # A bfloat16 sum would stall at 256.

@@ -10,7 +10,7 @@ import pytest
 import pallas_ops
 from tests import support
 from tests.support.closeness import assert_close, ulps
-from tests.support.covering import exhaustive
+from tests.support.covering import exhaustive, slow
 
 from .elementwise_cases import CASES, FLOATS, INTEGERS, SILU_GATE, ULPS, x64_for
 
@@ -138,7 +138,14 @@ def test_a_broadcast_operand_and_its_gradient_are_never_expanded(shape):
 
 
 @pytest.mark.every_architecture
-@pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS[:3], *map(exhaustive, INTEGERS[3:]), "bool"])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        *("bfloat16", "int8", "bool"),
+        *map(slow, ["float32", "float16", "float64", "int32", "int64"]),
+        *map(exhaustive, INTEGERS[3:]),
+    ],
+)
 def test_every_path_of_the_kernel_compiles_in_every_type(dtype):
     """Whole tiles and a tail, each kind of gather, libdevice, and the backward kernel."""
 

@@ -45,9 +45,9 @@ def test_the_table_has_every_activation():
     case=DIFFERENTIABLE,
     dtype=FLOATS,
     implementation=IMPLEMENTATIONS,
-    always={"dtype": "float32", "implementation": "mosaic_gpu"},
-    quick=["dtype implementation"],
+    quick=["case", "dtype implementation"],
     slow=["case implementation", "case dtype"],
+    always_slow={"dtype": "float32", "implementation": "mosaic_gpu"},
 )
 def test_values_and_gradients(case, dtype, implementation):
     flushes = implementation != "mosaic_gpu"  # On CPU, XLA takes subnormals for zero.
@@ -211,6 +211,7 @@ def test_signed_zeros_and_exact_remainders(implementation):
         assert np.asarray(op(a, b)).tobytes() == exact(a, b).tobytes()
 
 
+@pytest.mark.slow
 @pytest.mark.exhaustive_in("interpret", "reference")
 def test_pow_at_zero_and_with_integer_exponents(implementation):
     gradient = jax.jit(jax.grad(lambda a, b: pallas_ops.pow(a, b).sum()))

@@ -146,6 +146,7 @@ def test_loss_scaling_rescues_float16_gradients(implementation):
         np.testing.assert_allclose(gradient, wanted, atol=0.02)
 
 
+@pytest.mark.slow
 @in_tiers
 def test_stats(implementation):
     head, labels = random_head((2, 5), vocab=11)
@@ -178,9 +179,10 @@ def test_hessian():
     close(hessian, weight.T @ (np.diag(p) - np.outer(p, p)) @ weight)
 
 
+@pytest.mark.slow
 @exhaustive_in("mosaic_gpu")
 @only_on("xla", "mosaic_gpu")
-@pytest.mark.parametrize("transform", ["vmap", slow("scan")])
+@pytest.mark.parametrize("transform", ["vmap", "scan"])
 def test_transforms(implementation, transform):
     head, labels = random_head((3, 5), vocab=11)
 
@@ -215,6 +217,7 @@ def test_bad_input_names_its_cause(options, error, message):
         linear_cross_entropy(**arguments | options)
 
 
+@pytest.mark.slow
 def test_a_flax_kernel():
     def loss(hidden, kernel, labels):
         return linear_cross_entropy(hidden, kernel.T, labels, chunk_size=4, reduction="none").sum()

@@ -87,6 +87,7 @@ def test_an_absent_class_adds_no_entropy(implementation, temperature):
     assert_close((value, gradient), (8 * np.log(3), np.zeros(4)))
 
 
+@pytest.mark.slow
 def test_an_absent_label_spoils_no_gradient():
     def first(logits, temperature):
         return log_probs(logits, np.array([0, 1]), temperature=temperature)

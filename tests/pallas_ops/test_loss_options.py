@@ -9,6 +9,7 @@ import pytest
 
 from pallas_ops import cross_entropy, cross_entropy_and_grad, linear_cross_entropy
 from tests.support.closeness import assert_close, one_rounding
+from tests.support.covering import slow
 from tests.support.losses import expected_rows, random_batch
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -55,7 +56,7 @@ def test_a_window_beyond_int32_is_not_wrapped():
     assert cross_entropy(LOGITS, LABELS, loss_start=2**32 + 1) == 0
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("transform", [lambda f: f, slow(jax.jit)])
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.uint32, np.int64])
 def test_labels_are_compared_by_value(transform, dtype):
     logits, labels = random_batch((3, 300), np.float32)[0], np.array([156, 0, 255], dtype)

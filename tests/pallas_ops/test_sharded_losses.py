@@ -105,8 +105,8 @@ def test_a_mesh_with_both_kinds_of_axis_and_split_features(axis_types):
     vocab=[20, 21],
     reduction=["mean", "none"],
     flax=[False, True],
-    quick=["axes"],
-    slow=["weight", "vocab", "reduction", "flax"],
+    quick=[],
+    slow=["axes", "weight", "vocab", "reduction", "flax"],
 )
 def test_any_layout_of_the_head(axes, weight, vocab, reduction, flax):
     mesh, ((hidden, table, bias), labels) = cpu_mesh(*axes), random_head((4, 6), vocab)
@@ -147,7 +147,8 @@ def test_each_gradient_is_split_as_its_own_operand_is(specs, reduction):
     close(gradients, expected_head(HEAD, LABELS, reduction)[1])
 
 
-@pytest.mark.parametrize("name", ["xla", slow("reference")])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["xla", "reference"])
 def test_split_labels_with_whole_rows(name):
     mesh = cpu_mesh(EXPLICIT, EXPLICIT)
 
@@ -162,7 +163,8 @@ def test_split_labels_with_whole_rows(name):
     close(got, (want.gradient / want.denominator, expected_head(HEAD, LABELS)[1]))
 
 
-@pytest.mark.parametrize("axis_type", [slow(EXPLICIT), AUTO])
+@pytest.mark.slow
+@pytest.mark.parametrize("axis_type", [EXPLICIT, AUTO])
 def test_a_shard_map_over_the_vocabulary_alone(axis_type):
     mesh, specs = cpu_mesh(axis_type, axis_type), ((P(), P("model"), P("model")), P())
     local = functools.partial(head_loss, vocab_axis_name="model")
@@ -225,6 +227,7 @@ def test_inside_shard_map(name, rows, vocab, check_vma):
     close(of_head, expected_head(HEAD, LABELS, "sum", **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [EXPLICIT, AUTO])
 def test_vmap_over_a_sharded_axis(axis_type):
     mesh = cpu_mesh(axis_type, axis_type)

@@ -6,13 +6,14 @@ import zlib
 import pytest
 
 
-def covering(*, quick=None, slow=(), always=None, **axes):
+def covering(*, quick=None, slow=(), always=None, always_slow=None, **axes):
     """Parametrizes a test by the product of `axes`, most of which is marked `exhaustive`.
 
     `quick` and `slow` say what must have appeared by that tier: "dtype" asks for every dtype, and
     "dtype implementation" for every pair of the two. By default each value of each axis is quick.
-    Rows that agree with the dict `always` are quick too. An axis is a list, or a dict from ids to
-    values, and one named `implementation` goes through that fixture.
+    Rows that agree with the dict `always` are quick too, and with `always_slow`, slow at the
+    latest. An axis is a list, or a dict from ids to values, and one named `implementation` goes
+    through that fixture.
 
     The choice depends on the values' ids, not on their order.
     """
@@ -23,11 +24,8 @@ def covering(*, quick=None, slow=(), always=None, **axes):
     for name, axis in axes.items():
         assert len(values[name]) == len(axis), f"two values of {name} print alike; use a dict"
     rows = [dict(zip(axes, ids, strict=True)) for ids in itertools.product(*values.values())]
-    fixed = {(name, _id(x)) for name, x in (always or {}).items()}
-    in_quick = [row for row in rows if fixed and fixed <= row.items()]
-    assert in_quick or not fixed, f"no row has {always}"
-    in_quick = _cover(rows, axes if quick is None else quick, in_quick)
-    in_slow = _cover(rows, slow, in_quick)
+    in_quick = _cover(rows, axes if quick is None else quick, _agreeing(rows, always))
+    in_slow = _cover(rows, slow, in_quick + _agreeing(rows, always_slow))
 
     def parameter(row):
         later = pytest.mark.slow if row in in_slow else pytest.mark.exhaustive
@@ -42,6 +40,13 @@ def covering(*, quick=None, slow=(), always=None, **axes):
 
 def _id(value):
     return getattr(value, "__name__", None) or str(value)
+
+
+def _agreeing(rows, wanted):
+    fixed = {(name, _id(x)) for name, x in (wanted or {}).items()}
+    found = [row for row in rows if fixed and fixed <= row.items()]
+    assert found or not fixed, f"no row has {wanted}"
+    return found
 
 
 def _cover(rows, groups, chosen):

@@ -284,6 +284,7 @@ for path in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_models_past_the_limits_are_refused_under_a_memory_cap(tmp_path):
     paths = []
     for number, model in enumerate(models_past_the_limits()):

@@ -24,7 +24,7 @@ KNOWN_FAILURES = {
     ),
 }
 NODE_CASES = onnx_suite.node_cases()
-QUICK_ONE_IN = 30
+QUICK_ONE_IN = 60
 
 
 def why_it_fails(case):

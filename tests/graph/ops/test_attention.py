@@ -85,6 +85,7 @@ def test_rotation_is_multiplication_by_a_phase():
     assert_same(y, (QUERY.view(np.complex64) * np.exp(1j * angles)).view(np.float32))
 
 
+@pytest.mark.slow
 def test_chunks_change_neither_linear_attention_nor_its_gradients():
     inputs = normal(1, 7, 4), normal(1, 7, 2), normal(1, 7, 3), -abs(normal(1, 7, 1))
 

@@ -83,6 +83,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -168,6 +169,7 @@ def test_a_step_takes_seven_products_in_the_operands_type(tiled):
     assert [x.count("bf16") for x in operands] == [2] * 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "key", "queries"),
     [

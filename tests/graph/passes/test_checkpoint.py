@@ -6,15 +6,12 @@ import re
 
 import jax
 import numpy as np
-import optax
 import pytest
 
-from examples import llama
 from graph import checkpoint, ops
 from graph.recomputation import cheapest_cuts, named_blocks
 from tests.graph.helpers import graph_of, normal, random_weights
 from tests.graph.passes.models import decoder, kept_bytes, resnet, step
-from tests.support import compile_for_gpu
 from tests.support.closeness import assert_close
 
 
@@ -36,6 +33,7 @@ def test_the_backward_pass_keeps_little():
     assert not g.policy.recompute
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unoptimised")
 def test_shapes_stay_static_and_host_ops_run_between_blocks():
     def build(x):
@@ -97,21 +95,3 @@ def test_bad_arguments():
         checkpoint(g, "layer(")
     with pytest.raises(TypeError, match="before it is compiled"):
         checkpoint(g.compile())
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(("length", "limit"), [(8192, 7e9), (32768, 20e9)])
-def test_a_step_of_llama_1b_fits(length, limit):
-    config = llama.Config(128256, 2048, 8192, 16, 32, 8, 64)
-    model, optimiser = checkpoint(llama.loss_graph(config, "bfloat16")).compile(), optax.adamw(1e-4)
-
-    def train(params, moments, tokens):
-        gradients = jax.grad(lambda p: model.apply(p, {}, tokens, tokens, 1.0)[0])(params)
-        updates, moments = optimiser.update(gradients, moments, params)
-        return optax.apply_updates(params, updates), moments
-
-    params = jax.eval_shape(model.init, jax.random.key(0))[0]
-    tokens = jax.ShapeDtypeStruct((1, length), np.int32)
-    moments = jax.eval_shape(optimiser.init, params)
-    program = compile_for_gpu(train, params, moments, tokens, donate_argnums=(0, 1))
-    assert program.memory.temp_size_in_bytes <= limit

@@ -47,6 +47,7 @@ def test_a_layer_gets_the_scaled_update_and_its_gradients():
     assert list(jax.eval_shape(g.compile().init, KEY)[0]) == sorted(state)
 
 
+@pytest.mark.slow
 def test_a_decoder_starts_equal_and_merges():
     g, inputs = decoder(layers=1)
     adapted = lora(lora(g, "q_proj", rank=2), "down_proj", rank=3, alpha=1)
