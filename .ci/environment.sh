@@ -18,6 +18,7 @@ prepare() {
   fi
   echo "Installing into $folder" >&2
   "$python" -m venv "$folder"
-  "$folder/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
+  # Most of the files are never imported, and compiling them is most of an install.
+  "$folder/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "$@"
   echo "$wanted" >"$folder/prepared"
 }

@@ -86,8 +86,19 @@ def pytest_collection_modifyitems(config, items):
     items[:] = sorted(filter(is_wanted, items), key=lambda x: x.path.parent.name != "tests")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_survivors():
+    """What outlives a module is mostly JAX's caches, which every collection would search again."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
 def pytest_sessionfinish():
-    gc.freeze()  # On its way out, pytest would search JAX's caches for garbage five times.
     if "PYTEST_XDIST_WORKER" in os.environ:  # It has reported by then, and freeing takes seconds.
         atexit.register(os._exit, 0)
 

@@ -302,7 +302,7 @@ def random_graph(seed):
     return g
 
 
-@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 6)), *map(exhaustive, range(6, 16))])
+@pytest.mark.parametrize("seed", [0, slow(1), slow(2), *map(exhaustive, range(3, 16))])
 @pytest.mark.usefixtures("unoptimised")
 def test_no_pass_changes_a_random_graph(seed):
     g, labels = random_graph(seed), np.arange(16).reshape(2, 2, 4) % 3

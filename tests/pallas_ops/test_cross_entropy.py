@@ -100,15 +100,20 @@ def test_random_shapes_and_options(implementation, seed):
     check(logits, labels, **{name: x for name, x in options.items() if rng.random() < 0.4})
 
 
-@in_tiers
-@pytest.mark.parametrize("vocab", [70, slow(2051)])
+@covering(
+    implementation=IMPLEMENTATIONS,
+    vocab=[70, 2051],
+    quick=[],
+    always={"implementation": "xla", "vocab": 70},
+    always_slow={"implementation": "mosaic_gpu", "vocab": 2051},
+)
 def test_float64(x64, implementation, vocab):
     logits, labels = random_batch((2, 3, vocab), F64)
     check(logits, labels.astype(np.int64), **every_option(labels.shape, vocab))
 
 
-@only_on("xla", slow("mosaic_gpu"))
-@pytest.mark.parametrize("vocab", [exhaustive(70), slow(2051)])
+@only_on(exhaustive("xla"), slow("mosaic_gpu"))
+@pytest.mark.parametrize("vocab", [exhaustive(70), 2051])
 def test_x64_leaves_narrow_types_narrow(x64, implementation, vocab):
     logits, labels = random_batch((2, 3, vocab), BF16)
     check(logits, labels.astype(np.int64), **every_option(labels.shape, vocab))

@@ -41,9 +41,9 @@ def execute(function, student, teacher, **options):
 @pytest.mark.parametrize(
     ("function", "beta", "vocab", "bytes_a_pair"),
     [
-        slow(distillation_loss, 0.0, 128256, 10),
+        exhaustive(distillation_loss, 0.0, 128256, 10),
         slow(distillation_loss, 0.5, 50257, 14),
-        exhaustive(distillation_loss, 1.0, 50257, 10),
+        slow(distillation_loss, 1.0, 50257, 10),
         exhaustive(distillation_loss, 0.5, 128256, 14),
         slow(through_a_head, 0.5, 128256, 10.42),
         exhaustive(through_a_head, 1.0, 128256, 8.21),

@@ -1,4 +1,7 @@
-"""ONNX's own suite. The quick run takes a sample of the node cases, and `--slow` all of them."""
+"""ONNX's own suite. The quick run takes a sample of the node cases, and `--full` all of them.
+
+`--slow` takes all but most of the expanded ones, which repeat a case in terms of simpler operators.
+"""
 
 import re
 
@@ -24,7 +27,7 @@ KNOWN_FAILURES = {
     ),
 }
 NODE_CASES = onnx_suite.node_cases()
-QUICK_ONE_IN = 60
+QUICK_ONE_IN, EXPANDED_ONE_IN = 60, 5
 
 
 def why_it_fails(case):
@@ -33,7 +36,9 @@ def why_it_fails(case):
 
 
 def parameter(case):
-    marks = () if onnx_suite.is_sampled(case.name, QUICK_ONE_IN) else pytest.mark.slow
+    is_slow = "_expanded" not in case.name or onnx_suite.is_sampled(case.name, EXPANDED_ONE_IN)
+    later = pytest.mark.slow if is_slow else pytest.mark.exhaustive
+    marks = () if onnx_suite.is_sampled(case.name, QUICK_ONE_IN) else later
     return pytest.param(case, id=case.name, marks=marks)
 
 
