@@ -3,6 +3,8 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # With an NVIDIA driver, JAX gets its CUDA libraries too.
 cuda=$(command -v nvidia-smi >/dev/null && echo ,cuda || true)
+# Compiling every file is most of an install, so Python compiles and keeps only those it imports.
+unset PYTHONDONTWRITEBYTECODE
 
 # prepare FOLDER PIP_ARGUMENT...
 # Makes a virtual environment with $PYTHON. Needs no network while pyproject.toml stays the same.
@@ -18,7 +20,6 @@ prepare() {
   fi
   echo "Installing into $folder" >&2
   "$python" -m venv "$folder"
-  # Most of the files are never imported, and compiling them is most of an install.
   "$folder/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "$@"
   echo "$wanted" >"$folder/prepared"
 }
