@@ -238,15 +238,17 @@ def _by_rows(
         indices = kept.indices(start, size)
         heads, targets = kept.take(indices)
         stats, d_logits = step(loop.backend, loop.logits(heads), targets)
-        if totals is None:
+        block = None if is_whole or machine is None else machine.class_block
+        if totals is None and block is None:
             gradients = products.gradients(heads[0], d_logits, dtypes)
             return kept.put(indices, (stats, gradients.hidden)), gradients._replace(hidden=None)
+        # A CPU is faster in blocks of classes, even if they add to zeros.
+        by_row, sums = totals or (None, _zeros(heads, dtypes._replace(hidden=None)))
         d_hidden = products.gradients(heads[0], d_logits, Head(dtypes.hidden)).hidden
-        block = machine and machine.class_block
-        sums = _accumulate(products, heads[0], d_logits, totals[1], block)
-        return kept.put(indices, (stats, d_hidden), totals[0]), sums
+        sums = _accumulate(products, heads[0], d_logits, sums, block)
+        return kept.put(indices, (stats, d_hidden), by_row), sums
 
-    # The partly filled chunk goes first and writes the sums, so that they need no zeros.
+    # The partly filled chunk goes first, so that on a GPU it writes sums that need no zeros.
     full = 0 if is_whole else jnp.maximum(kept.count - 1, 0) // size
     totals = _shortest(sizes, kept.count - full * size, functools.partial(chunk, full * size))
     if not is_whole:
@@ -254,6 +256,13 @@ def _by_rows(
     (stats, d_hidden), sums = totals
     gradients = jax.tree.map(jnp.astype, sums._replace(hidden=d_hidden), loop.dtypes)
     return fill_dropped(targets.labels, stats, 1), gradients
+
+
+def _zeros(heads: Sequence[Head], dtypes: Head) -> Head:
+    """Sums to start from, for the first head's gradients."""
+    pairs = zip(heads[0], dtypes, strict=True)
+    zeros = Head(*(None if t is None else jnp.zeros(x.shape, t) for x, t in pairs))
+    return vary_over(varying_axes(heads), zeros)
 
 
 def _each_block(vocab: int, size: int, work: Callable[[Any, int, Any], Any], carry: Any) -> Any:
@@ -272,13 +281,19 @@ def _accumulate(
     def add(d_logits: Array, sums: Head) -> Head:
         return jax.tree.map(jnp.add, sums, products.gradients(head, d_logits, dtypes))
 
-    def add_block(start: Any, size: int, sums: Head) -> Head:
-        part = lax.dynamic_slice_in_dim(d_logits, start, size, 1)
+    if block is None or sums.weight is None or (vocab := d_logits.shape[1]) <= block:
+        return add(d_logits, sums)
+    blocks = -(-vocab // block)
+    size = -(-vocab // blocks)
+
+    # The last block overlaps. XLA would compute a shorter one again from the logits, and keep them.
+    def add_block(i: Array, sums: Head) -> Head:
+        start = jnp.minimum(i * size, vocab - size)
+        is_new = start + jnp.arange(size, dtype=jnp.int32)[None] >= i * size
+        part = jnp.where(is_new, lax.dynamic_slice_in_dim(d_logits, start, size, 1), 0)
         return products.put_classes(sums, add(part, products.classes(sums, start, size)), start)
 
-    if block is None or sums.weight is None or d_logits.shape[1] <= block:
-        return add(d_logits, sums)
-    return _each_block(d_logits.shape[1], block, add_block, sums)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(blocks), add_block, sums)
 
 
 def _by_classes(
@@ -312,9 +327,7 @@ def _by_classes(
             sums = sums._replace(hidden=jax.tree.map(jnp.add, sums.hidden, gradients.hidden))
             return products.put_classes(sums, gradients, start)
 
-        pairs = zip(heads[0], dtypes, strict=True)
-        zeros = Head(*(None if t is None else jnp.zeros(x.shape, t) for x, t in pairs))
-        sums = _each_block(problem.vocab, block, one_block, vary_over(varying_axes(heads), zeros))
+        sums = _each_block(problem.vocab, block, one_block, _zeros(heads, dtypes))
         return jax.tree.map(jnp.astype, sums, loop.dtypes)
 
     if len(sizes) == 1:

@@ -93,7 +93,9 @@ def test_the_default_chunk_size(shape):
 @pytest.mark.slow
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_cpu_sums_the_weight_gradient_in_blocks_of_classes(transposed):
-    (hidden, weight, _), labels = random_head((9,), vocab=2 * chunks.CPU.class_block + 5)
+    (hidden, weight, _), labels = random_head(
+        (9,), vocab=2 * chunks.CPU.class_block + 5
+    )  # They overlap.
 
     def loss(stored):
         weight = stored.T if transposed else stored
@@ -102,6 +104,14 @@ def test_a_cpu_sums_the_weight_gradient_in_blocks_of_classes(transposed):
     gradient = jax.jit(jax.grad(loss))(weight.T if transposed else weight)
     want = expected_head((hidden, weight, 0), labels)[1][1]
     close(gradient.T if transposed else gradient, want)
+
+
+@pytest.mark.slow
+def test_a_cpu_holds_one_chunk_of_logits():
+    shapes = ((1024, 64), F32), ((49152, 64), F32), ((1024,), np.int32)
+    step = jax.jit(jax.grad(functools.partial(linear_cross_entropy, chunk_size=512), (0, 1)))
+    memory = step.lower(*(jax.ShapeDtypeStruct(*x) for x in shapes)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 1.3 * 512 * 49152 * 4
 
 
 @slow_in("interpret", "mosaic_gpu")
