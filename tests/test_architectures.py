@@ -24,8 +24,9 @@ def test_kernels_compile_for(architecture, pytestconfig):
     gpu_compiler.gpu_devices()  # Skips without the compiler.
     # Collecting only these files spares each process the imports of all the others.
     files = [x for x in TESTS.rglob("test_*.py") if "mark.every_" + "architecture" in x.read_text()]
-    tier = "--full" if pytestconfig.option.full else "--slow"
-    options = [tier, "-m", "every_architecture", "--architecture", architecture]
+    # sm_100 has the limits of sm_90, for which the slow tests have been compiled already.
+    tier = ["--full"] if pytestconfig.option.full else ["--slow"] * (architecture != "sm_100")
+    options = [*tier, "-m", "every_architecture", "--architecture", architecture]
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *options, *files]
     done = subprocess.run(command, cwd=TESTS.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

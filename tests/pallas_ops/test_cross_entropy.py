@@ -352,6 +352,7 @@ def test_weights_get_no_gradient(implementation):
     dtype=[F32, BF16],
     options=["none", "all"],
     always={"implementation": "xla", "vocab": 7, "dtype": F32, "options": "all"},
+    always_slow={"implementation": "mosaic_gpu", "dtype": F32, "options": "none"},
     quick=[],
     slow=["implementation", "vocab", "dtype", "options"],
 )
