@@ -27,6 +27,7 @@ def assert_gives_the_stored_results(model, stored):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize("page", PAGES)
 def test_the_code_of_the_manual_runs_unchanged(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
