@@ -248,11 +248,17 @@ def _by_rows(
         sums = _accumulate(products, heads[0], d_logits, sums, block)
         return kept.put(indices, (stats, d_hidden), by_row), sums
 
+    def full_chunks(totals: Any) -> Any:
+        return lax.fori_loop(jnp.int32(0), full, lambda i, x: chunk(i * size, size, x), totals)
+
     # The partly filled chunk goes first, so that on a GPU it writes sums that need no zeros.
     full = 0 if is_whole else jnp.maximum(kept.count - 1, 0) // size
     totals = _shortest(sizes, kept.count - full * size, functools.partial(chunk, full * size))
-    if not is_whole:
-        totals = lax.fori_loop(jnp.int32(0), full, lambda i, x: chunk(i * size, size, x), totals)
+    if not is_whole and machine is chunks.CPU:
+        # Without this branch, the loop and the first chunk each hold a widened 16-bit weight.
+        totals = lax.cond(full > 0, full_chunks, lambda x: x, totals)
+    elif not is_whole:
+        totals = full_chunks(totals)
     (stats, d_hidden), sums = totals
     gradients = jax.tree.map(jnp.astype, sums._replace(hidden=d_hidden), loop.dtypes)
     return fill_dropped(targets.labels, stats, 1), gradients

@@ -107,11 +107,16 @@ def test_a_cpu_sums_the_weight_gradient_in_blocks_of_classes(transposed):
 
 
 @pytest.mark.slow
-def test_a_cpu_holds_one_chunk_of_logits():
-    shapes = ((1024, 64), F32), ((49152, 64), F32), ((1024,), np.int32)
+@pytest.mark.parametrize(
+    ("dtype", "width", "most"),
+    [(F32, 64, 1.3 * 512), (BF16, 576, 1.5 * 512 + 2 * 576)],
+    ids=["one chunk of logits", "with a widened weight and its gradient's sum"],
+)
+def test_what_a_cpu_holds(dtype, width, most):
+    shapes = ((1024, width), dtype), ((49152, width), dtype), ((1024,), np.int32)
     step = jax.jit(jax.grad(functools.partial(linear_cross_entropy, chunk_size=512), (0, 1)))
     memory = step.lower(*(jax.ShapeDtypeStruct(*x) for x in shapes)).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 1.3 * 512 * 49152 * 4
+    assert memory.temp_size_in_bytes / 4 / 49152 < most  # Floats for each class.
 
 
 @slow_in("interpret", "mosaic_gpu")
