@@ -17,6 +17,8 @@ from pallas_ops import check
 Variant: TypeAlias = Mapping[str, int]  # One choice from a sweep.
 
 BLOCK_ELEMENTS = 2**28  # The reference keeps several float32 copies of what it is given.
+# Under the profiler, XLA would otherwise turn CUDA graphs off.
+AS_USERS_RUN_IT = {"xla_enable_command_buffers_during_profiling": True}
 
 
 def one_at_a_time(sweep: Sweep) -> list[Variant]:
@@ -43,7 +45,7 @@ def compile_for(
     tuning = pallas_ops.Tuning(**{name: options.pop(name) for name in fields})
     jitted = jax.jit(lambda *xs: function(*xs, **options), donate_argnums=(0,) * case.donate)
     with pallas_ops.kernel_tuning(tuning):
-        return jitted.lower(*inputs).compile()
+        return jitted.lower(*inputs).compile(AS_USERS_RUN_IT)
 
 
 def arguments(case: Case, inputs: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 import pallas_ops as ops
 
@@ -151,7 +151,64 @@ def _compaction() -> Iterator[Case]:
     yield Case("compaction", "masked_scatter", ops.masked_scatter, [x, mask, x])
 
 
-CASES = [*_losses(), *_post_training(), *_distillation(), *_elementwise(), *_compaction()]
+def _buffers() -> Iterator[Case]:
+    """Kernels whose operands and results XLA could place inside, or on top of, other arrays."""
+
+    def shifted(hidden: Array, weight: Array, labels: Array) -> Array:
+        return ops.cross_entropy((hidden @ weight.T)[:, :-1], labels[None, 1:])
+
+    def answer(logits: Array, labels: Array) -> Array:
+        return ops.log_probs(logits[:, 3:-1], labels[None])
+
+    def scanned(logits: Array, labels: Array) -> Array:
+        return lax.map(lambda x: ops.cross_entropy(ops.silu(x), labels), logits)
+
+    def updated(logits: Array, labels: Array) -> Array:
+        def update(i: Array, logits: Array) -> Array:
+            return logits.at[i].set(ops.cross_entropy_and_grad(logits[i], labels)[1])
+
+        return lax.fori_loop(0, len(logits), update, logits)
+
+    def reused(logits: Array, labels: Array) -> tuple[Array, Array]:
+        doubled = 2 * logits
+        return ops.cross_entropy_and_grad(doubled, labels)[1], doubled
+
+    def twice(x: Array) -> tuple[Array, Array]:
+        positive = jnp.exp(x)
+        return ops.cross_entropy_and_grad(positive, positive)
+
+    def constant(logits: Array) -> Array:
+        return ops.cross_entropy(logits, np.arange(4), class_weights=np.arange(1.0, 4100.0))
+
+    def inserted(x: Array) -> Array:
+        return x.at[:, 1:].set(ops.gelu(x[:, :-1]))
+
+    # XLA fuses a slice whose size is a multiple of 256 bytes, whatever its offset.
+    head = _normal("float32", 1, 9, 16), _normal("float32", 4096, 16, scale=1 / 8), _labels(9, 4096)
+    sequence, x = _normal("float32", 1, 68, 4099), _normal("float32", 1, 65, 33)
+    rows, labels = _normal("float32", 4, 4099), _labels(4, 4099)
+    stack = [_normal("float32", 3, 4, 4112), labels]
+    case = functools.partial(Case, "buffers")
+    yield case("cross_entropy, shifted logits", shifted, head, slack=8)
+    yield case("log_probs, a slice of the rows", answer, [sequence, _labels(64, 4099)])
+    yield case("gelu, a slice", lambda x: ops.gelu(x[:, 1:]), [x])
+    yield case("gelu, into a slice", inserted, [x])
+    yield case("cross_entropy, scanned", scanned, stack)
+    yield case("cross_entropy, constant operands", constant, [rows])
+    yield case("cross_entropy_and_grad, updated in place", updated, stack, backward=False)
+    yield case("cross_entropy_and_grad, logits used again", reused, [rows, labels], backward=False)
+    small = _normal("float32", 4, 4099, scale=0.5)
+    yield case("cross_entropy_and_grad, one array twice", twice, [small], backward=False)
+
+
+CASES = [
+    *_losses(),
+    *_post_training(),
+    *_distillation(),
+    *_elementwise(),
+    *_compaction(),
+    *_buffers(),
+]
 
 
 def _is_float(x: Any) -> bool:

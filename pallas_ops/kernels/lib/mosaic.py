@@ -81,6 +81,15 @@ mlir.register_lowering(_on_cuda, _refuse_platform)
 mlir.register_lowering(_on_cuda, _check_architecture, platform="cuda")
 
 
+def _own_buffers(arrays: Sequence[Array]) -> list[Array]:
+    """Keeps XLA from fusing a slice or an update into the kernel's call.
+
+    The kernel would get a pointer into a larger buffer, which Mosaic GPU refuses unless it is
+    aligned, and on JAX 0.11 the call would lose its aliases. XLA sees through a shared barrier.
+    """
+    return [lax.optimization_barrier(x) for x in arrays]
+
+
 def launch(
     body: Callable[..., None],
     inputs: Sequence[Array],
@@ -123,7 +132,7 @@ def launch(
         mode: Any = settings or interpreter.InterpretGPUParams()
     else:
         checked = _on_cuda.bind(inputs[0], architecture=device.architecture())
-        mode, inputs = False, [checked, *inputs[1:]]
+        mode, inputs = False, _own_buffers([checked, *inputs[1:]])
     mesh = plgpu.Mesh(
         grid=(blocks,), grid_names=("block",), num_threads=warpgroups, thread_name="warpgroup"
     )
@@ -140,4 +149,4 @@ def launch(
             name=re.sub(r"\W", "_", body.__name__, flags=re.ASCII),  # A PTX identifier.
             interpret=mode,
         )(*inputs)
-    return tuple(results)
+    return tuple(results if interpret else _own_buffers(results))
