@@ -14,6 +14,9 @@ from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
+from .cache_key import keyed_by
+from .sub_axes import with_named_shardings
+
 Tree = TypeVar("Tree")
 MeshAxes: TypeAlias = tuple[str, ...]
 
@@ -271,10 +274,9 @@ def _partitioned_by_the_compiler(
         return " -> ".join(", ".join(map(factors, *side)) for side in sides)
 
     def split(mesh: Any, operands: Any, results: Any) -> Any:
-        if mesh.empty:  # The program names no mesh, so there are no axes to split or sum over.
-            devices = jax.tree.leaves(operands)[0].sharding.device_set
-            mesh = jax.sharding.Mesh(sorted(devices, key=lambda d: d.id), ("all",))
-        layout = _Layout(mesh, signature, operands[0])
+        leaves, tree = jax.tree.flatten(operands[0])
+        mesh, leaves = with_named_shardings(mesh, leaves)
+        layout = _Layout(mesh, signature, tree.unflatten(leaves))
 
         def run(operands: Any) -> Any:
             # This is traced while compiling. The caller's mesh would put shardings in its types.
@@ -284,5 +286,5 @@ def _partitioned_by_the_compiler(
         specs = dims_of(layout.result_specs, results), (layout.operand_specs,)
         return mesh, run, *jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
 
-    call.def_partition(partition=split, sharding_rule=rule)
-    return lambda *operands: call(operands)
+    call.def_partition(partition=split, sharding_rule=rule, decode_shardings=False)
+    return lambda *operands: call(keyed_by(lambda xs: jax.jit(whole)(*xs), operands))
