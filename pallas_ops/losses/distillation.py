@@ -137,7 +137,8 @@ def linear_distillation_loss(
         bias, teacher_bias: `[V]`.
         compute_dtype: What the products' operands are cast to; by default the dtype of each
             model's hidden states.
-        logits_dtype: What the logits are held in; by default `compute_dtype`.
+        logits_dtype: What the logits are held in; by default float32, or float64 for float64
+            products. In bfloat16 their rounding can outweigh the models' difference.
         precision: That of the products, as in `jnp.matmul`.
         chunk_size: Rows in a chunk; by default chosen from the shapes and the platform.
 
@@ -149,9 +150,15 @@ def linear_distillation_loss(
         0.0
     """
     op, settings = "linear_distillation_loss", (compute_dtype, logits_dtype, precision)
-    student, products = read_head(op, hidden, weight, bias, *settings)
+    student, products = read_head(op, hidden, weight, bias, *settings, wide_logits=True)
     teacher, teacher_products = read_head(
-        op, teacher_hidden, teacher_weight, teacher_bias, *settings, prefix="teacher_"
+        op,
+        teacher_hidden,
+        teacher_weight,
+        teacher_bias,
+        *settings,
+        wide_logits=True,
+        prefix="teacher_",
     )
     if teacher.hidden.shape[:-1] != student.hidden.shape[:-1]:
         raise ValueError(

@@ -16,14 +16,14 @@ from ..xla.cross_entropy import MIN_VOCAB
 from .divergence import Divergence, Factors, Pair, Stats, Sums, each, tie
 from .objective import Objective, Targets
 from .rows import fill_dropped, first_class, own_columns
-from .statistics import DROPPED, AcrossDevices, Reducer
+from .statistics import DROPPED, AcrossDevices, Reducer, widen
 
 # The plain formulas. What a dropped row holds reaches no result or derivative.
 
 
 def _widen(logits: Pair, labels: Array) -> Pair:
     dtype = compute_type(logits.student.dtype)
-    return fill_dropped(labels, each(lambda x: x.astype(dtype), logits), 0)
+    return fill_dropped(labels, each(lambda x: widen(x, dtype), logits), 0)
 
 
 def _is_label(logits: Pair, labels: Array) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from ..core.operands import FLOATS
+from ..core.operands import FLOATS, compute_type
 from .head import Head, Products
 from .options import float_operand
 
@@ -21,9 +21,15 @@ def read_head(
     compute_dtype: DTypeLike | None,
     logits_dtype: DTypeLike | None,
     precision: lax.PrecisionLike,
+    *,
+    wide_logits: bool,
     prefix: str = "",
 ) -> tuple[Head, Products]:
-    """The head, with its weight in the order of memory. `prefix` starts the operands' names."""
+    """The head, with its weight in the order of memory. `prefix` starts the operands' names.
+
+    With `wide_logits`, they are float32 or wider by default. Rounding them to a half type averages
+    out of a sum over rows, but not out of one row's result, or of a difference between models.
+    """
     head = Head(
         float_operand(op, f"{prefix}hidden", hidden, "features"),
         float_operand(op, f"{prefix}weight", weight),
@@ -45,7 +51,8 @@ def read_head(
     except ValueError as error:
         raise ValueError(f"{op}: precision is {precision!r}. {error}") from None
     compute_dtype = _read_dtype(op, "compute_dtype", compute_dtype, head.hidden.dtype)
-    logits_dtype = _read_dtype(op, "logits_dtype", logits_dtype, compute_dtype)
+    default = compute_type(compute_dtype) if wide_logits else compute_dtype
+    logits_dtype = _read_dtype(op, "logits_dtype", logits_dtype, default)
     products = Products(compute_dtype, logits_dtype, precision, "vh")
     if _is_transposed(weight):
         return head._replace(weight=head.weight.T), products._replace(weight_dims="hv")

@@ -86,7 +86,8 @@ def linear_cross_entropy(
         labels: `[...]`, of any integer type.
         bias: `[V]`.
         compute_dtype: What the products' operands are cast to; by default `hidden`'s dtype.
-        logits_dtype: What the logits are held in; by default `compute_dtype`.
+        logits_dtype: What the logits are held in. By default that is `compute_dtype`, but at least
+            float32 if there are results for each row: with "none" or `return_stats`.
         precision: That of the products, as in `jnp.matmul`.
         chunk_size: Rows in a chunk; by default chosen from the shapes and the platform.
 
@@ -100,7 +101,8 @@ def linear_cross_entropy(
     op = "linear_cross_entropy"
     check_reduction(op, reduction, denominator)
     loss = read_loss(op, options, stats=return_stats)
-    head, products = read_head(op, hidden, weight, bias, compute_dtype, logits_dtype, precision)
+    settings, by_row = (compute_dtype, logits_dtype, precision), reduction == "none" or return_stats
+    head, products = read_head(op, hidden, weight, bias, *settings, wide_logits=by_row)
     source = Heads((products,), read_chunk_size(op, chunk_size))
     rows, vocab = ("hidden", head.hidden.shape), head.weight.shape[products.class_axis]
     dtype = compute_type(products.logits_dtype)

@@ -87,7 +87,7 @@ def linear_log_probs(
     take four products; `linear_token_loss` takes three.
 
     The head's arguments are those of `linear_cross_entropy`, except that the logits are held in
-    float32 by default: bfloat16 would put a log-probability off by 0.05.
+    float32 by default: bfloat16 can put a log-probability off by 0.2.
     """
     head = hidden, weight, bias, compute_dtype, logits_dtype, precision
     call = _Call.of_head("linear_log_probs", head, chunk_size)
@@ -167,9 +167,7 @@ class _Call(NamedTuple):
 
     @classmethod
     def of_head(cls, op: str, arguments: tuple[Any, ...], chunk_size: int | None) -> "_Call":
-        head, products = read_head(op, *arguments)
-        if arguments[4] is None:
-            products = products._replace(logits_dtype=compute_type(products.compute_dtype))
+        head, products = read_head(op, *arguments, wide_logits=True)
         source = Heads((products,), read_chunk_size(op, chunk_size))
         vocab, dtype = head.weight.shape[products.class_axis], compute_type(products.logits_dtype)
         return cls(op, source, head, ("hidden", head.hidden), vocab, dtype)

@@ -11,7 +11,7 @@ from jax import Array
 from ..core.dispatch import Backend
 from ..core.partition import MeshAxes
 from . import rows
-from .statistics import DROPPED, Cotangent, RowStats, Softmax, times
+from .statistics import DROPPED, Cotangent, RowStats, Softmax, times, widen
 
 
 class Targets(NamedTuple):
@@ -127,7 +127,7 @@ class CrossEntropy(Objective):
     ) -> Targets:
         if not self.softmax.soft_labels:
             return d_targets
-        scores = self.softmax.score(inputs[0].astype(stats.max.dtype))
+        scores = self.softmax.score(widen(inputs[0]))
         margins = stats.max[..., None] - scores
         gradient = d_stats.sum_weight[..., None] + d_stats.sum_margin[..., None] * margins
         gradient = rows.fill_dropped(targets.labels, jnp.where(scores == -jnp.inf, 0, gradient), 0)

@@ -117,6 +117,18 @@ def times(factor: Any, values: Array) -> Array:
     return values if trivial else factor * values
 
 
+def widen(values: Array, dtype: DTypeLike | None = None) -> Array:
+    """`astype`, by default to the compute type, that gives every pass the same numbers.
+
+    XLA may skip the rounding of a value that is widened next, and does so in only some of its uses.
+    A softmax of rounded logits over the sum of unrounded ones doesn't add up to 1.
+    """
+    wide = values.astype(compute_type(values.dtype) if dtype is None else dtype)
+    if wide.dtype.itemsize <= values.dtype.itemsize:
+        return wide
+    return lax.reduce_precision(wide, jnp.finfo(wide.dtype).nexp, jnp.finfo(values.dtype).nmant)
+
+
 def _choose(condition: Array, value: Any, otherwise: Any, dtype: DTypeLike) -> Array:
     """`jnp.where` without the 64-bit constants that x64 would bring into a kernel."""
     return jnp.where(condition, jnp.asarray(value, dtype), jnp.asarray(otherwise, dtype))
@@ -339,10 +351,10 @@ def _operands(logits: Array, labels: Array, class_weights: Array | None) -> tupl
     """The widened logits, their columns, and the weights of one row or of each."""
     kept, dtype = labels[:, None] != DROPPED, compute_type(logits.dtype)
     if class_weights is not None:
-        weights = class_weights.astype(dtype)
+        weights = widen(class_weights, dtype)
         class_weights = weights[None] if weights.ndim == 1 else jnp.where(kept, weights, 0)
     columns = lax.broadcasted_iota(jnp.int32, logits.shape, 1)
-    return jnp.where(kept, logits.astype(dtype), 0), columns, class_weights
+    return jnp.where(kept, widen(logits), 0), columns, class_weights
 
 
 def forward(

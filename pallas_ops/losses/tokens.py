@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..core.dispatch import Backend
-from ..core.operands import compute_type, is_float
+from ..core.operands import is_float
 from ..core.partition import MeshAxes, vary_over, varying_axes
 from . import rows
 from .objective import Objective, Targets
-from .statistics import DROPPED, ELSEWHERE, Cotangent, Reducer, RowStats, Softmax, times
+from .statistics import DROPPED, ELSEWHERE, Cotangent, Reducer, RowStats, Softmax, times, widen
 
 
 class Token(NamedTuple):
@@ -94,7 +94,7 @@ class LogProbs(Objective):
         self, backend: Backend, logits: Sequence[Array], targets: Targets, axis_name: MeshAxes
     ) -> RowStats:
         if backend.name == "reference":  # JAX then adds both parts of the gradient before rounding.
-            logits = [logits[0].astype(compute_type(logits[0].dtype))]
+            logits = [widen(logits[0])]
         operands = self._operands(logits, targets)
         stats = rows.forward(backend, *operands, softmax=self.softmax, axis_name=axis_name)
         if self.one_label:
@@ -102,7 +102,7 @@ class LogProbs(Objective):
         first = rows.first_class(logits[0].shape[1], axis_name)
         columns = _own_labels(targets, first, logits[0].shape[1])
         chosen = jnp.take_along_axis(logits[0], jnp.maximum(columns, 0), axis=1)
-        chosen = jnp.where(columns >= 0, chosen.astype(compute_type(chosen.dtype)), 0)
+        chosen = jnp.where(columns >= 0, widen(chosen), 0)
         scores = lax.psum(self.softmax.score(chosen), axis_name)
         return stats._replace(label_score=vary_over(varying_axes(logits), scores))
 

@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from ..core.operands import compute_type
 from ..core.partition import vary_over, varying_axes
 from ..losses import statistics
 from ..losses.statistics import DROPPED, Cotangent, Reducer, RowStats, Softmax
@@ -72,8 +72,8 @@ def _backward(
 ) -> Array:
     # Patching the label's element afterwards is faster, but XLA then keeps a second buffer.
     is_label = jnp.arange(logits.shape[1], dtype=jnp.int32)[None] == labels[:, None]
-    scores = softmax.score(_widen(logits))
-    weights = None if class_weights is None else class_weights.astype(scores.dtype)
+    scores = softmax.score(widen(logits))
+    weights = None if class_weights is None else widen(class_weights, scores.dtype)
     gradient = softmax.gradient(Elementwise(), scores, weights, cotangent, is_label)
     return narrow(jnp.where(labels[:, None] == DROPPED, 0, gradient), logits.dtype)
 
@@ -90,10 +90,10 @@ def _forward(logits: Array, labels: Array, class_weights: Any, *, softmax: Softm
         return _measure(softmax, logits, class_weights, max_score, max_logit)
 
     def exactly() -> RowStats:
-        return measure(_widen(logits.max(axis=1)))
+        return measure(widen(logits.max(axis=1)))
 
     def chosen() -> Array:
-        return _widen(_take(logits, jnp.maximum(labels, 0)))
+        return widen(_take(logits, jnp.maximum(labels, 0)))
 
     def labelled(stats: RowStats) -> RowStats:
         return stats._replace(label_score=jnp.where(labels >= 0, softmax.score(chosen()), 0))
@@ -103,7 +103,7 @@ def _forward(logits: Array, labels: Array, class_weights: Any, *, softmax: Softm
         like = softmax.stats_like(labels.shape, logits.dtype, class_weights is not None)
         unread = vary_over(varying_axes(logits), jax.tree.map(jnp.ones_like, like))
         return lax.cond((labels != DROPPED).any(), lambda: labelled(exactly()), lambda: unread)
-    guessed = measure(jnp.maximum(chosen(), _widen(logits[:, :SAMPLED_COLUMNS]).max(axis=1)))
+    guessed = measure(jnp.maximum(chosen(), widen(logits[:, :SAMPLED_COLUMNS]).max(axis=1)))
     close_enough = (guessed.sum_exp <= MAX_SUM_EXP) | (labels == DROPPED)
     return labelled(lax.cond(close_enough.all(), lambda: guessed, exactly))
 
@@ -124,9 +124,9 @@ def _measure(
     width = vocab // STRIPS
 
     def strip(start: int, stop: int) -> RowStats:
-        weights = jax.tree.map(lambda x: x[:, start:stop].astype(max_score.dtype), class_weights)
+        weights = jax.tree.map(lambda x: widen(x[:, start:stop], max_score.dtype), class_weights)
         columns = jnp.arange(start, stop, dtype=jnp.int32)[None]
-        values = _widen(logits[:, start:stop])
+        values = widen(logits[:, start:stop])
         return softmax.measure(Elementwise(), values, columns, weights, max_score, max_logit)
 
     groups = [[strip(i * width, (i + 1) * width) for i in range(STRIPS)]]
@@ -146,8 +146,12 @@ def _reduce(part: RowStats) -> RowStats:
     return part if part.argmax is None else part._replace(argmax=part.argmax.min(axis=1))
 
 
-def _widen(logits: Array) -> Array:
-    return logits.astype(compute_type(logits.dtype))
+def widen(values: Array, dtype: DTypeLike | None = None) -> Array:
+    """`statistics.widen`, which for bfloat16 costs nothing when it is spelled out."""
+    if values.dtype == jnp.bfloat16:
+        bits = lax.bitcast_convert_type(values, jnp.uint16).astype(jnp.uint32)
+        values = lax.bitcast_convert_type(bits << 16, jnp.float32)
+    return statistics.widen(values, dtype)
 
 
 def narrow(values: Array, dtype: jnp.dtype) -> Array:

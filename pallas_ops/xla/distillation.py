@@ -11,11 +11,11 @@ from jax import Array
 from ..core.operands import compute_type
 from ..losses.divergence import Divergence, Factors, Pair, Stats, Sums, each, tie
 from ..losses.statistics import DROPPED, Reducer
-from .cross_entropy import STRIPS, Elementwise, add_columns, narrow
+from .cross_entropy import STRIPS, Elementwise, add_columns, narrow, widen
 
 
 def _widen(logits: Pair) -> Pair:
-    return each(lambda x: x.astype(compute_type(logits.student.dtype)), logits)
+    return each(lambda x: widen(x, compute_type(logits.student.dtype)), logits)
 
 
 def _in_strips(terms: Callable[[Pair], Any], logits: Pair) -> Any:
@@ -47,7 +47,7 @@ def sums(logits: Pair, labels: Array, factors: Factors, *, divergence: Divergenc
     if factors.label is None:
         return found
     chosen = jnp.take_along_axis(logits.student, labels[:, None], axis=1, mode="clip")[:, 0]
-    score = divergence.softmax.student.score(chosen.astype(maxes.student.dtype))
+    score = divergence.softmax.student.score(widen(chosen))
     return found._replace(label_score=jnp.where(labels >= 0, score, 0))
 
 
