@@ -14,6 +14,12 @@ learns each function's module, and the encoder its name. `--pairs` gives your ow
 import argparse
 import importlib
 import inspect
+import json
+import math
+import os
+import re
+import sys
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,14 +29,17 @@ import numpy as np
 import optax
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
-from tqdm import trange
+from tqdm import tqdm
 
 from graph import Graph, Model, cut, export_onnx, load_onnx, lora, ops, save_onnx
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 MODULES = "base64 calendar cmath codecs heapq inspect locale math operator os shutil time zlib"
-MAX_TOKENS = 24
+MAX_TOKENS = 512  # The model has no more positions.
+MIN_STEPS = 60
+CHUNK = 32  # Texts that are evaluated at once.
 TEMPERATURE = 0.05
+COLUMNS = "text|sentence|query|question|answer|label|class|category"
 # The node that ends the fourth of six layers. `load_onnx(path).summary()` lists them all.
 FEATURES = "/encoder/layer.3/output/LayerNorm/Add_1"
 
@@ -52,29 +61,51 @@ def standard_library_pairs() -> Pairs:
 
 
 def read_pairs(path: Path) -> Pairs:
-    """A UTF-8 file with no header. Quotes are part of the text."""
+    """Two texts a line, with a tab between them, under an optional header."""
     try:
-        lines = path.read_text("utf-8-sig").split("\n")  # `splitlines` also splits inside a text.
+        raw = path.read_bytes()
+        content = unicodedata.normalize("NFC", raw.decode(json.detect_encoding(raw)))
     except (OSError, UnicodeDecodeError) as error:
-        raise SystemExit(f"{path} can't be read as UTF-8 text: {error}") from None
+        raise SystemExit(f"{path} can't be read as UTF-8 or UTF-16 text: {error}") from None
     pairs = []
-    for number, line in enumerate(lines, 1):
-        texts = [text.strip() for text in line.rstrip().split("\t")]  # Or "a " would be a class.
+    # `splitlines` also splits inside a text.
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", content), 1):
+        texts = [_cell(text) for text in line.removeprefix("\ufeff").rstrip().split("\t")]
         if len(texts) == 2 and all(texts):
             pairs.append((texts[0], texts[1]))
         elif any(texts):
             raise SystemExit(f"{path}, line {number}: expected two texts with a tab between them.")
+    if pairs and all(re.fullmatch(COLUMNS, name, re.IGNORECASE) for name in pairs[0]):
+        first, _ = (name.lower() for name in pairs.pop(0))
+        if first in ("answer", "label", "class", "category"):
+            return [(text, label) for label, text in pairs]
     return pairs
 
 
-def tokenize(texts: list[str], length: int = MAX_TOKENS) -> Tokens:
-    """The model's inputs, by name. One length for all texts means one compiled program."""
+def _cell(text: str) -> str:
+    """Without a spreadsheet's quotes, and with plain spaces, or "a " would be another class."""
+    text = text.replace("\u00a0", " ").strip()
+    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', text)
+    return quoted[1].replace('""', '"').strip() if quoted else text
+
+
+def tokenize(texts: list[str], length: int | None = None) -> Tokens:
+    """The model's inputs, by name. One length for all texts means one compiled program.
+
+    They are cut only if a `length` is given.
+    """
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_truncation(length)
+    tokenizer.enable_truncation(length or MAX_TOKENS)
     tokenizer.enable_padding(length=length)
     encodings = tokenizer.encode_batch(texts)
-    if count := sum(bool(encoding.overflowing) for encoding in encodings):
-        print(f"{count} of {len(texts)} texts are cut at --length, {length} tokens")
+    cut = [text for text, encoding in zip(texts, encodings, strict=True) if encoding.overflowing]
+    if cut and not length:
+        raise SystemExit(
+            f"{len(cut)} of {len(texts)} texts pass the model's {MAX_TOKENS} tokens, such as "
+            f"{cut[0][:40]!a}. Shorten them, or pass --length {MAX_TOKENS} to cut them."
+        )
+    if cut:
+        print(f"{len(cut)} of {len(texts)} texts are cut at --length, {length} tokens")
     return {
         "input_ids": np.array([encoding.ids for encoding in encodings]),
         "attention_mask": np.array([encoding.attention_mask for encoding in encodings]),
@@ -82,10 +113,24 @@ def tokenize(texts: list[str], length: int = MAX_TOKENS) -> Tokens:
     }
 
 
+def in_chunks(function: Callable[[Tokens], jax.Array], tokens: Tokens) -> jax.Array:
+    """`function(tokens)`. With long texts, all the held-out ones at once would take gigabytes."""
+    count = len(tokens["input_ids"])
+    if count <= CHUNK:
+        return function(tokens)
+    rows = np.resize(np.arange(count), (math.ceil(count / CHUNK), CHUNK))
+    results = jax.lax.map(function, rows_of(tokens, rows))
+    return results.reshape(-1, *results.shape[2:])[:count]
+
+
 def similarities(model: Model, params: Weights, state: Weights, tokens: Tokens) -> jax.Array:
     """The cosine between each query and each answer, which are alternate rows of `tokens`."""
-    hidden, _ = model.apply(params, state, tokens)
-    pooled = (hidden * tokens["attention_mask"][..., None]).sum(axis=1)
+
+    def pool(tokens: Tokens) -> jax.Array:
+        hidden, _ = model.apply(params, state, tokens)
+        return (hidden * tokens["attention_mask"][..., None]).sum(axis=1)
+
+    pooled = in_chunks(pool, tokens)
     unit = pooled / jnp.linalg.norm(pooled, axis=-1, keepdims=True)
     return unit[0::2] @ unit[1::2].T
 
@@ -106,6 +151,13 @@ def split(count: int) -> list[np.ndarray]:
     return np.split(np.random.default_rng(0).permutation(count), [min(count // 5, 256)])
 
 
+def batches(indices: np.ndarray, size: int, steps: int) -> np.ndarray:
+    """Whole passes, each in a new order. Its last batch is filled from its first."""
+    rng, count = np.random.default_rng(0), math.ceil(len(indices) / size)
+    passes = range(math.ceil(steps / count))
+    return np.vstack([np.resize(rng.permutation(indices), (count, size)) for _ in passes])[:steps]
+
+
 def train(
     predict: Callable[[Weights, Weights, jax.Array], tuple[jax.Array, jax.Array]],
     params: Weights,
@@ -116,7 +168,7 @@ def train(
     """`predict` gives the logits and the labels for some indices, which are below `count`."""
     held_out, training = split(count)
     optimiser = optax.adamw(options.learning_rate)
-    moments, rng = optimiser.init(params), np.random.default_rng(0)
+    moments = optimiser.init(params)
 
     @jax.jit
     def loss(params: Weights, state: Weights, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -137,8 +189,7 @@ def train(
         )
 
     report("before")
-    for _ in trange(options.steps, disable=None):
-        indices = rng.choice(training, options.batch_size, replace=False)
+    for indices in tqdm(batches(training, options.batch_size, options.steps), disable=None):
         params, moments = jax.block_until_ready(step(params, moments, state, indices))
     report("after")
     return params
@@ -160,7 +211,8 @@ def tune_classifier(
     params, state = model.init(jax.random.key(0))  # Only the adapters and the head are in params.
 
     def predict(params: Weights, state: Weights, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return model.apply(params, state, rows_of(tokens, rows))[0], jnp.asarray(labels)[rows]
+        logits = in_chunks(lambda x: model.apply(params, state, x)[0], rows_of(tokens, rows))
+        return logits, jnp.asarray(labels)[rows]
 
     params = train(predict, params, state, len(pairs), options)
     export_onnx(g, params, state, options.output)
@@ -168,7 +220,8 @@ def tune_classifier(
 
     held_out, _ = split(len(pairs))
     session = onnxruntime.InferenceSession(options.output)
-    (logits,) = session.run(None, {name: array[held_out] for name, array in tokens.items()})
+    feeds = ({name: array[[row]] for name, array in tokens.items()} for row in held_out)
+    logits = np.concatenate([session.run(None, feed)[0] for feed in feeds])
     print(f"onnxruntime: accuracy {np.mean(logits.argmax(axis=1) == labels[held_out]):.1%}")
     return params, state
 
@@ -194,15 +247,22 @@ def main(arguments: list[str] | None = None) -> tuple[Weights, Weights]:
     add("output", type=Path, help="where to write the tuned model")
     add("--classify", action="store_true", help="train a classifier, and not the encoder")
     add("--pairs", type=Path, help="a file of lines `query<TAB>answer`, or `text<TAB>class`")
-    add("--length", type=int, default=MAX_TOKENS, help="tokens kept of a text (default: 24)")
-    add("--steps", type=int, default=60)
+    add("--overwrite", action="store_true", help="replace the output file if it exists")
+    add("--length", type=int, help="cut each text at this many tokens (default: keep them whole)")
+    add("--steps", type=int, help=f"default: one pass over the pairs, and at least {MIN_STEPS}")
     add("--batch-size", type=int, default=16)
     add("--learning-rate", type=float, help="default: 5e-5, or 3e-3 with --classify")
     options = parser.parse_args(arguments)
     if options.learning_rate is None:
         options.learning_rate = 3e-3 if options.classify else 5e-5
-    if not 3 <= options.length <= 512:
-        parser.error(f"--length is {options.length}, but this model takes 3 to 512 tokens")
+    if options.length is not None and not 3 <= options.length <= MAX_TOKENS:
+        parser.error(f"--length is {options.length}, but this model takes 3 to {MAX_TOKENS} tokens")
+    if options.batch_size < 1 or (options.steps is not None and options.steps < 1):
+        parser.error("--batch-size and --steps must be positive")
+    if options.output.is_dir():
+        parser.error(f"{options.output} is a folder; name the file to write")
+    if os.path.lexists(options.output) and not options.overwrite:
+        parser.error(f"{options.output} exists; choose another name, or pass --overwrite")
     if not options.output.parent.is_dir():
         parser.error(f"the folder {options.output.parent} does not exist")
 
@@ -212,6 +272,9 @@ def main(arguments: list[str] | None = None) -> tuple[Weights, Weights]:
     held_out, training = split(len(pairs))
     if len(training) < options.batch_size or not len(held_out):
         parser.error(f"{len(pairs)} pairs are too few for batches of {options.batch_size}")
+    options.steps = options.steps or max(MIN_STEPS, math.ceil(len(training) / options.batch_size))
+    passes = options.steps * options.batch_size / len(training)
+    print(f"{options.steps} steps: {passes:.2f} passes over {len(training):,} pairs")
 
     tune = tune_classifier if options.classify else tune_encoder
     weights = tune(hf_hub_download(REPOSITORY, "onnx/model.onnx"), pairs, options)
@@ -220,4 +283,5 @@ def main(arguments: list[str] | None = None) -> tuple[Weights, Weights]:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # A class can hold any character.
     main()

@@ -31,6 +31,15 @@ def test_it_learns_and_onnxruntime_gives_the_tuned_outputs(tmp_path, capsys):
     assert np.abs(saved - original).max() > 0.05
 
 
+def test_no_text_is_cut_unless_asked():
+    assert finetune_onnx.tokenize(["a", "word " * 300])["attention_mask"].sum(1).tolist() == [
+        3,
+        302,
+    ]
+    with pytest.raises(SystemExit, match="1 of 2 texts pass the model's 512 tokens"):
+        finetune_onnx.tokenize(["a", "word " * 600])
+
+
 def test_a_classifier_learns_and_onnxruntime_gives_its_logits(tmp_path, capsys):
     path = tmp_path / "classifier.onnx"
     params, state = finetune_onnx.main([str(path), "--classify", "--steps=20", "--length=10"])
