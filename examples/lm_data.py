@@ -1,28 +1,27 @@
-"""Rows of tokens for `train_lm.py`: from plain text, or from the records of a JSONL file."""
+"""Rows of tokens for `train_lm.py`: from Python's manual, or from a data file's records."""
 
 import bisect
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-import jinja2
+import lm_formats
 import lm_records
 import numpy as np
+from lm_chat import Chat, Turn, spells
+from lm_formats import Place
+from lm_records import Note, Record
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 IGNORE = -100  # The label of a position that is left out of the loss.
-Turn = tuple[
-    list[int], int
-]  # The tokens up to an answer's end token, and where that answer starts.
 
 
 class Pair(NamedTuple):
-    line: int
+    line: Place
     prompt: str
     answer: str
 
@@ -83,7 +82,7 @@ def encode_text(text: str, tokenizer: Tokenizer, length: int) -> Batch:
 def read_pairs(path: Path) -> list[Pair]:
     """The lines of a file that has only prompt and answer pairs."""
     records = lm_records.read(path)
-    pairs = lm_records.for_each_line(path, records, lambda i, x: Pair(i, **lm_records.pair(x)))
+    pairs = lm_formats.for_each(path, records, lambda i, x: Pair(i, **lm_records.pair(x)))
     return list(pairs.values())
 
 
@@ -99,71 +98,79 @@ def encode_pairs(pairs: list[Pair], tokenizer: Tokenizer, end: int, limit: int) 
 
 def encode_records(
     path: Path,
-    records: dict[int, dict],
+    records: dict[Place, Record],
     tokenizer: "PreTrainedTokenizerFast",
     ends: list[int],
     limit: int,
 ) -> list[Sequence]:
-    """Sequences of up to `limit` tokens, with labels for the answers and their end tokens."""
-    special = {x.content: i for i, x in tokenizer.added_tokens_decoder.items() if x.special}
+    """Sequences of up to `limit` tokens, with labels for the texts, the answers and their ends."""
+    chat, notes, bare = Chat(tokenizer, ends), lm_records.Notes(path), tokenizer.backend_tokenizer
 
-    def encode(number: int, record: dict) -> list[Sequence]:
+    def encode(place: Place, record: Record) -> list[Sequence]:
+        if "text" in record:
+            return _text_sequences(record["text"], bare, ends[0], limit, notes.at(place))
+        if "pair" in record and not tokenizer.chat_template:
+            record = record["pair"]
         if "messages" in record:
-            turns = list(_turns(record, tokenizer, ends, special))
+            turns = list(chat.turns(record, notes.at(place)))
         else:
-            turns = [_pair_turn(**record, tokenizer=tokenizer.backend_tokenizer, end=ends[0])]
-        fitting = [(ids, start) for ids, start in turns if len(ids) - 1 <= limit]
+            turns = [_pair_turn(**record, tokenizer=bare, end=ends[0])]
+        fitting = [turn for turn in turns if len(turn.ids) - 1 <= limit]
         if not fitting:
-            least = min(len(ids) - 1 for ids, _ in turns)
+            least = min(len(turn.ids) - 1 for turn in turns)
             raise ValueError(f"{least} tokens to the end of an answer, but --length is {limit}")
-        if len(fitting) < len(turns):
-            lost = f"{len(turns) - len(fitting)} of {len(turns)} answers end past --length"
-            print(f"warning: {path}, line {number}: {lost}, and are left out.", file=sys.stderr)
+        if lost := len(turns) - len(fitting):
+            notes.at(place)(f"{lost} of {len(turns)} answers end past --length, and are left out")
         return _joined(fitting)
 
-    return [x for some in lm_records.for_each_line(path, records, encode).values() for x in some]
+    encoded = lm_formats.for_each(path, records, encode)
+    notes.print()
+    return [x for some in encoded.values() for x in some]
+
+
+def _opening(text: str, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """What the tokenizer puts before a text, and the text's own tokens. Not what it puts after."""
+    encoding = tokenizer.encode(text)
+    ids, own = encoding.ids, [i for i, x in enumerate(encoding.sequence_ids) if x is not None]
+    return (ids[: own[0]], ids[own[0] : own[-1] + 1]) if own else (ids[:1], [])
+
+
+def _text_sequences(
+    text: str, tokenizer: Tokenizer, end: int, limit: int, note: Note
+) -> list[Sequence]:
+    """As many as it takes for each of the text's tokens to be a label once."""
+    added, own = _opening(text, tokenizer)
+    if not spells(tokenizer.decode(own, skip_special_tokens=False), [text]):
+        note("the tokenizer drops or changes some of the text's characters")
+    ids = own if added and own[: len(added)] == added else [*(added or [end]), *own]
+    ids = ids if ids[1:][-1:] == [end] else [*ids, end]
+    pieces = (ids[i : i + limit + 1] for i in range(0, len(ids) - 1, limit))
+    return [Sequence(x[:-1], x[1:]) for x in pieces]
 
 
 def _pair_turn(prompt: str, answer: str, tokenizer: Tokenizer, end: int) -> Turn:
-    before = tokenizer.encode(prompt).ids or [end]
-    return [*before, *tokenizer.encode(answer, add_special_tokens=False).ids, end], len(before)
+    """The prompt keeps the tokens that it has in use, and the answer's spell what follows."""
 
+    def encode(text: str) -> list[int]:
+        return tokenizer.encode(text, add_special_tokens=False).ids
 
-def _turns(
-    record: dict, tokenizer: "PreTrainedTokenizerFast", ends: list[int], special: dict[str, int]
-) -> Iterator[Turn]:
-    messages, tools = record["messages"], record.get("tools")
-    if not tokenizer.chat_template:
-        raise ValueError('the model has no chat template, which "messages" needs')
-    whole = str(record)
-    if token := next((x for x in special if x in whole), None):
-        raise ValueError(f"a message holds {token!r}, which the model would read as a control")
-    has_tools = tools or any(message.get("tool_calls") for message in messages)
-    if has_tools and "tool" not in str(tokenizer.chat_template):
-        raise ValueError("the model's chat template has no place for tools")
+    def spell(ids: list[int]) -> str:
+        return tokenizer.decode(ids, skip_special_tokens=False)
 
-    def render(messages: list[dict], **options: bool) -> list[int]:
-        try:
-            text = tokenizer.apply_chat_template(messages, tools, tokenize=False, **options)
-        except (jinja2.TemplateError, TypeError) as error:
-            raise ValueError(f"the chat template refuses it: {error}") from None
-        return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    def candidates() -> Iterator[list[int]]:
+        yield encode(answer)
+        # SentencePiece starts a text with a space, unless something comes before it.
+        for context in prompt, "\n":
+            ids, skipped = encode(context + answer), encode(context)
+            if ids[: len(skipped)] == skipped:
+                yield ids[len(skipped) :]
 
-    for turn in (i for i, message in enumerate(messages) if lm_records.is_answer(message)):
-        prompt = render(messages[:turn], add_generation_prompt=True)
-        ids = render(messages[: turn + 1])
-        # The prompt's last token may merge with the answer's first.
-        start = next((i for i, x in enumerate(prompt) if ids[i : i + 1] != [x]), len(prompt))
-        if start < len(prompt) and start < len(render(messages[:turn])) - 1:
-            # Part of the prompt would count as the answer.
-            raise ValueError(
-                f"the chat template changes the prompt once message {turn + 1} follows"
-            )
-        # A base model's template may close a turn with a token that is not among its ends.
-        for closing in ends, set(special.values()):
-            if found := [i for i in range(start, len(ids)) if ids[i] in closing]:
-                break
-        yield ids[: found[-1] + 1] if found else ids + ends[:1], start
+    added, own = _opening(prompt, tokenizer)
+    before, whole = [*added, *own] or [end], spell(encode(prompt + answer))
+    for ids in candidates():
+        if spell(own + ids) == whole and spells(spell(ids), [answer]):
+            return Turn([*before, *ids, end], len(before))
+    raise ValueError(f"the tokenizer can't spell the answer, only {spell(encode(answer))[:60]!r}")
 
 
 def _joined(turns: list[Turn]) -> list[Sequence]:

@@ -1,16 +1,19 @@
 """A model's folder, as transformers reads and writes it. PyTorch is not needed."""
 
 import dataclasses
+import json
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It advises installing PyTorch.
 
 import jax
 import llama
 import lm_data
+import lm_folder
 import numpy as np
 import transformers
 from huggingface_hub import snapshot_download
@@ -18,8 +21,36 @@ from safetensors.flax import load_file, save_file
 from tokenizers import Tokenizer
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
+T = TypeVar("T")
 Weights = dict[str, jax.Array]
 QKV, MLP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj", "down_proj")
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+@dataclasses.dataclass
+class Adapter:
+    """The weights that `graph.lora` added, with no `alpha`, to the model at `base`."""
+
+    weights: Weights
+    base: str | None
+
+    def write(self, folder: Path) -> None:
+        """In PEFT's format."""
+        factors = {name: x for name, x in self.weights.items() if name.endswith(".lora_A.weight")}
+        [rank] = {len(x) for x in factors.values()}
+        settings = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": self.base,
+            "r": rank,
+            "lora_alpha": rank,
+            "target_modules": sorted(name.removesuffix(".lora_A.weight") for name in factors),
+        }
+        folder.mkdir()
+        (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2))
+        weights = {f"base_model.model.{name}": x for name, x in self.weights.items()}
+        save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
 @dataclasses.dataclass
@@ -42,14 +73,25 @@ class Pretrained:
         self.tokenizer.backend_tokenizer.no_padding()
         self.tokenizer.backend_tokenizer.no_truncation()
 
-    def save(self, folder: Path, weights: Weights) -> None:
-        partial = folder / "partial.safetensors"  # An interrupted save keeps the last weights.
-        save_file(dict(weights), partial, metadata={"format": "pt"})
-        partial.replace(folder / "model.safetensors")
+    def save(
+        self, folder: Path, weights: Weights, adapter: Adapter | None = None, overwrite: bool = True
+    ) -> None:
+        """Whenever it stops, `folder` holds the model that it held, or this one."""
+
+        def write(staged: Path) -> None:
+            try:
+                self._write(staged, weights)
+                if adapter:
+                    adapter.write(staged / "adapter")
+            except Exception as error:  # On a full disk, each library raises its own.
+                raise OSError(error) from error
+
+        lm_folder.save(Path(folder), write, overwrite)
+
+    def _write(self, folder: Path, weights: Weights) -> None:
+        save_file(dict(weights), folder / "model.safetensors", metadata={"format": "pt"})
         self.settings.dtype = "float32"  # Rounding to a half type would undo small updates.
         self.settings.save_pretrained(folder)
-        for name in "chat_template.jinja", "generation_config.json":  # They may be another model's.
-            (folder / name).unlink(missing_ok=True)
         self.tokenizer.save_pretrained(folder)
         if self.generation:  # Its `save_pretrained` refuses settings that published models have.
             self.generation.to_json_file(folder / "generation_config.json")
@@ -71,18 +113,12 @@ def untrained(config: llama.Config, tokenizer: Tokenizer | None = None) -> Pretr
 
 def load(model: str) -> tuple[Pretrained, Weights]:
     """A model in float32, from a folder or by its name on the Hugging Face hub."""
-    folder = Path(model)
-    if not folder.is_dir():
-        files = ["*.json", "*.jinja", "model*.safetensors"]
-        try:
-            folder = Path(snapshot_download(model, allow_patterns=files))
-        except (OSError, ValueError) as error:
-            raise ValueError(
-                f"{model} is not a folder, and the hub can't give it: {error}"
-            ) from None
-    shards = [*folder.glob("model.safetensors")] or sorted(folder.glob("model*.safetensors"))
+    folder = Path(model) if Path(model).is_dir() else _download(model)
+    shards = _shards(folder)
     if not shards or not all((folder / x).exists() for x in ("config.json", "tokenizer.json")):
         raise ValueError(f"{model} needs a config.json, a model.safetensors and a tokenizer.json.")
+    if (folder / "adapter_config.json").exists():
+        print(f"warning: the adapter in {model} is not applied; merge it first.", file=sys.stderr)
 
     def read(name: str, kind: Any) -> Any:
         reader = kind.from_pretrained
@@ -97,19 +133,59 @@ def load(model: str) -> tuple[Pretrained, Weights]:
         _read(folder / "generation_config.json", _generation) if has_generation else None,
     )
     pretrained = _read(folder / "config.json", lambda _: Pretrained(*parts))
-    return pretrained, {
+    weights = {
         name: weight.astype("float32")
-        for shard in shards
-        for name, weight in _read(shard, load_file).items()
-        if not (pretrained.config.tie_word_embeddings and name == "lm_head.weight")
+        for shard, names in shards.items()
+        for name, weight in _read(folder / shard, load_file).items()
+        # Older checkpoints store the rotary frequencies, which transformers also computes anew.
+        if (names is None or name in names) and not name.endswith("rotary_emb.inv_freq")
     }
+    if pretrained.config.tie_word_embeddings and HEAD in weights:
+        if np.array_equal(weights.setdefault(EMBEDDING, weights[HEAD]), weights[HEAD]):
+            del weights[HEAD]
+        else:  # As transformers does.
+            print(f"warning: {model}'s head differs from its embedding: untied.", file=sys.stderr)
+            pretrained.settings.tie_word_embeddings = False
+            pretrained = dataclasses.replace(pretrained)
+    return pretrained, weights
+
+
+def _download(model: str) -> Path:
+    """Only the weights that will be read: a repository may have them in several forms."""
+    try:
+        folder = Path(snapshot_download(model, allow_patterns=["*.json", "*.jinja", WHOLE]))
+        if shards := list(_shards(folder)):
+            snapshot_download(model, revision=folder.name, allow_patterns=shards)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{model} is not a folder, and the hub can't give it: {error}") from None
+    return folder
+
+
+def _shards(folder: Path) -> dict[str, set[str] | None]:
+    """The files that transformers would read, each with the weights that an index assigns it."""
+
+    def named(path: Path) -> str:
+        return PreTrainedConfig.get_config_dict(path)[0].get("transformers_weights") or ""
+
+    def indexed(path: Path) -> dict[str, set[str] | None]:
+        if not isinstance(files := json.loads(path.read_bytes()).get("weight_map"), dict):
+            raise ValueError('it has no "weight_map".')
+        return {file: {x for x in files if files[x] == file} for file in sorted({*files.values()})}
+
+    if (folder / "config.json").exists() and (name := _read(folder / "config.json", named)):
+        return _read(folder / name, indexed) if name.endswith(".json") else {name: None}
+    if (folder / WHOLE).exists():
+        return {WHOLE: None}
+    if (folder / INDEX).exists():
+        return _read(folder / INDEX, indexed)
+    return {x.name: None for x in sorted(folder.glob("model-*-of-*[0-9].safetensors"))}
 
 
 def _generation(path: Path) -> GenerationConfig:
     return GenerationConfig.from_pretrained(path.parent)
 
 
-def _read(path: Path, reader: Callable[[Path], Any]) -> Any:
+def _read(path: Path, reader: Callable[[Path], T]) -> T:
     try:
         return reader(path)
     except Exception as error:  # The tokenizers library raises nothing narrower.

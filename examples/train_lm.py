@@ -8,6 +8,7 @@ To fine-tune a Llama, Qwen2 or Qwen3 on lines of {"messages": [...]}, and save i
 
     python examples/train_lm.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl
 
+That is one pass over the file, unless --epochs asks for more.
 Add --lora 16, --gradient-checkpointing and --pack to make it smaller and faster.
 
 For several hosts, run the same command on each, with its own --process-id:
@@ -24,18 +25,22 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import llama
 import lm_data
 import lm_files
+import lm_flags
+import lm_folder
 import lm_records
+import lm_resume
 import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from lm_resume import Snapshots
-from lm_sampling import TEMPERATURE, Sampler
+from lm_data import Sequence
+from lm_files import Adapter, Pretrained
+from lm_resume import Snapshots, Tree
+from lm_sampling import Sampler
 from lm_sampling import sample as sample  # Programs import it from here too.
 from tqdm import tqdm
 
@@ -98,7 +103,7 @@ def train(
     """The trained weights, on this host's first device, and each step's loss."""
     mesh = Mesh(jax.devices(), ("data",))
 
-    def spread(tree: Any, spec: PartitionSpec) -> Any:
+    def spread(tree: Tree, spec: PartitionSpec) -> Tree:
         """Every host holds all of `tree`, and gives its own devices their part."""
         sharding = NamedSharding(mesh, spec)
         return jax.tree.map(
@@ -133,83 +138,70 @@ def open_snapshots(args: argparse.Namespace, stored: Params) -> Snapshots:
     names += "seed", "dtype", "mixed_precision"
     settings = {f"--{name.replace('_', '-')}": str(getattr(args, name)) for name in names}
     settings["--data"] = str(args.data and zlib.crc32(args.data.read_bytes()))
+    settings["--data"] += " as text" * args.plain_text
     # Not its name: a run may save over its own --model, and would then merge its adapters twice.
     settings["--model"] = str(sum(zlib.crc32(np.asarray(x).tobytes()) for x in stored.values()))
     return Snapshots(args.output / "snapshots", args.save_every, settings)
 
 
-def positive(kind: type) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not 0 < (value := kind(text)) < math.inf:
-            raise argparse.ArgumentTypeError(f"must be positive, got {text}")
-        return value
+def count_steps(args: argparse.Namespace, rows: int) -> int:
+    """One pass by default, but a run that resumes keeps the length that it started with."""
+    started = lm_resume.find(args.output / "snapshots") if args.save_every else []
+    if started and not args.epochs:
+        return int(started[-1].settings["--steps"])
+    return math.ceil((args.epochs or 1) * rows / args.batch_size)
 
-    return number
 
-
-def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+def describe(args: argparse.Namespace, records: int, sequences: list[Sequence], rows: int) -> str:
+    tokens = sum(len(x.tokens) for x in sequences)
+    learnt = sum(len(x.labels) - x.labels.count(lm_data.IGNORE) for x in sequences)
+    seen = args.steps * args.batch_size
+    share = f"only {seen:,} of the {rows:,} rows" if seen < rows else f"{seen / rows:.2f} passes"
+    return (
+        f"{args.data}: {records:,} records, {rows:,} rows, {tokens:,} tokens, {learnt:,} in the "
+        f"loss\n{args.steps:,} steps of {args.batch_size} rows: {share}"
     )
-    add = parser.add_argument
-    add("--model", help="a Llama, Qwen2 or Qwen3: a folder, or a name on the Hugging Face hub")
-    add("--data", type=Path, help="a JSONL file of conversations, or prompt and answer pairs")
-    add("--pack", action="store_true", help="put several lines of --data in each row")
-    add("--output", type=Path, help="a folder to save in (default with --model: finetuned)")
-    add("--implementation", choices=["mosaic_gpu", "interpret", "xla", "reference"])
-    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="of the activations")
-    add("--mixed-precision", action="store_true", help="products in bfloat16, the rest in float32")
-    add("--gradient-checkpointing", action="store_true", help="recompute each layer's activations")
-    add("--lora", type=positive(int), metavar="RANK", help="train only adapters of this rank")
-    add("--lora-targets", metavar="REGEX", help="default: _proj, which is all")
-    add("--steps", type=positive(int), help="default: 600, or 30 with --model")
-    add(
-        "--batch-size", type=positive(int), help="over all devices (default: 16, or 4 with --model)"
-    )
-    add("--learning-rate", type=positive(float), help="default: 6e-3; --model 1e-4; --lora 1e-3")
-    add("--length", type=positive(int), help="tokens in a row (default: 96; with --data, 1024)")
-    add("--sample-length", type=int, help="tokens to sample (default: 80, or 24 with --model)")
-    add("--temperature", type=float, default=TEMPERATURE, help="of the sample; 0 is greedy")
-    add("--save-every", type=positive(int), metavar="STEPS", help="the same command then resumes")
-    add("--seed", type=int, default=0)
-    add("--coordinator", metavar="HOST:PORT", help="where process 0 listens, for several hosts")
-    add("--processes", type=positive(int), help="how many hosts take part")
-    add("--process-id", type=int, help="this host's number, from 0")
-    given = parser.parse_args(argv)
-    if len({x is None for x in (given.coordinator, given.processes, given.process_id)}) > 1:
-        parser.error("--coordinator, --processes and --process-id go together")
-    if given.lora and not given.model:
-        parser.error("--lora needs --model")
-    if given.lora_targets and not given.lora:
-        parser.error("--lora-targets needs --lora")
-    if given.pack and not given.data:
-        parser.error("--pack needs --data")
-    if given.save_every and not (given.output or given.model):
-        parser.error("--save-every needs --output")
-    if not 0 <= given.temperature < math.inf:
-        parser.error(f"--temperature must be 0 or more, got {given.temperature}")
-    if given.model:
-        parser.set_defaults(steps=30, learning_rate=1e-4, sample_length=24, output="finetuned")
-    else:
-        parser.set_defaults(steps=600, learning_rate=6e-3, sample_length=80)
-    if given.lora:
-        parser.set_defaults(learning_rate=1e-3, lora_targets="_proj")
-    parser.set_defaults(length=1024 if given.data else 96)
-    return parser.parse_args(argv)
+
+
+def base_model(args: argparse.Namespace) -> str | None:
+    """Where PEFT will find the model that the adapter belongs to."""
+    if not (folder := Path(args.model)).is_dir():
+        return args.model
+    if args.output.exists() and folder.samefile(args.output):
+        print("warning: the adapter is for the model that this run replaces.", file=sys.stderr)
+        return None
+    return str(folder.resolve())
+
+
+def save(
+    args: argparse.Namespace, pretrained: Pretrained, weights: Params, adapter: Adapter | None
+) -> None:
+    folder = args.output
+    try:
+        try:
+            pretrained.save(folder, weights, adapter, args.overwrite)
+        except FileExistsError:
+            print(f"warning: a model was put in {folder} during this run.", file=sys.stderr)
+            pretrained.save(folder := lm_folder.unused(folder.resolve()), weights, adapter, False)
+    except OSError as error:
+        sys.exit(f"error: could not save in {folder}: {error}")
+    print(f"Saved {folder / 'model.safetensors'}")
+    if adapter:
+        print(f"Saved the adapter alone in {folder / 'adapter'}")
 
 
 def main(argv: list[str] | None = None) -> list[float]:
-    args = parse_arguments(argv)
+    args = lm_flags.parse(argv, __doc__)
     if args.coordinator:
         jax.distributed.initialize(
             args.coordinator, args.processes, args.process_id, cluster_detection_method="deactivate"
         )
-    devices = jax.device_count()
+    devices, is_first_host = jax.device_count(), jax.process_index() == 0
     args.batch_size = args.batch_size or devices * math.ceil((4 if args.model else 16) / devices)
     if args.batch_size % devices:
         sys.exit(f"error: --batch-size {args.batch_size} can't be split over {devices} devices.")
     try:  # Whatever can be wrong with the files shows before any training.
-        records = lm_records.read(args.data) if args.data else None
+        records = lm_records.read(args.data, args.plain_text) if args.data else None
         pretrained, stored = (
             lm_files.load(args.model) if args.model else (lm_files.untrained(llama.Config()), {})
         )
@@ -217,7 +209,11 @@ def main(argv: list[str] | None = None) -> list[float]:
         if records:
             sequences = lm_data.encode_records(args.data, records, tokenizer, ends, args.length)
             data = lm_data.to_rows(sequences, args.length if args.pack else None)
-            prompt, ends = sequences[0].prompt, [*ends, sequences[0].labels[-1]]
+            args.steps = args.steps or count_steps(args, len(data.tokens))
+            if "text" in next(iter(records.values())):
+                prompt = sequences[0].tokens[:8]
+            else:
+                prompt, ends = sequences[0].prompt, [*ends, sequences[0].labels[-1]]
         else:
             data = lm_data.encode_text(
                 lm_data.python_manual(), tokenizer.backend_tokenizer, args.length
@@ -227,13 +223,17 @@ def main(argv: list[str] | None = None) -> list[float]:
         model = g.compile(args.implementation)
         key = jax.random.key(args.seed)
         params, frozen = jax.device_get(model.load(stored, key) if args.model else model.init(key))
-        if args.output:
-            args.output.mkdir(parents=True, exist_ok=True)
+        if args.output and is_first_host:
+            size = sum(weight.nbytes for weight in (params | frozen).values())
+            lm_folder.check(args.output, args.overwrite, size)
+        base = base_model(args) if args.lora else None
         snapshots = open_snapshots(args, stored) if args.save_every else None
         del stored  # Or the first device would hold the weights twice.
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 
+    if records:
+        print(describe(args, len(records), sequences, len(data.tokens)))
     size = sum(weight.size for weight in params.values())
     print(f"Training {size:,} parameters on {devices} × {jax.devices()[0].device_kind}")
     if snapshots and snapshots.step:
@@ -244,12 +244,12 @@ def main(argv: list[str] | None = None) -> list[float]:
             model, params, batches, args.steps, args.learning_rate, frozen, snapshots
         )
 
+    adapter = Adapter(params, base) if args.lora else None
     if args.lora:
         params, _ = merge_lora(g, params, frozen)
-    if jax.process_index() == 0 and args.output:
-        pretrained.save(args.output, params)
-        print(f"Saved {args.output / 'model.safetensors'}")
-    if jax.process_index() == 0 and args.sample_length > 0:
+    if is_first_host and args.output:
+        save(args, pretrained, params, adapter)
+    if is_first_host and args.sample_length > 0:
         sampler = Sampler(config, len(prompt) + args.sample_length, args.dtype, args.implementation)
         print(f"\n{tokenizer.decode(sampler(params, prompt, ends, args.temperature))}")
     return losses

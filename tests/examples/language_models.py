@@ -6,6 +6,7 @@ import json
 import llama
 import lm_data
 import lm_files
+from lm_data import IGNORE
 
 from tests.graph.helpers import normal
 
@@ -61,3 +62,15 @@ def write_records(path, records):
 def encode(records, pretrained=None, limit=999):
     pretrained, lines = pretrained or tiny_model(), dict(enumerate(records, 1))
     return lm_data.encode_records("data", lines, pretrained.tokenizer, pretrained.ends, limit)
+
+
+def shown(records, pretrained=None, limit=999):
+    """Each sequence as text, with the tokens that are labels in brackets and the end as `$`."""
+    pretrained = pretrained or tiny_model()
+    decode, texts = pretrained.tokenizer.decode, []
+    for tokens, labels in encode(records, pretrained, limit):
+        assert all(y in (IGNORE, x) for x, y in zip(tokens[1:], labels[:-1], strict=True))
+        pairs = zip([*tokens, labels[-1]], [IGNORE, *labels], strict=True)
+        text = "".join(decode([x]) if y == IGNORE else f"[{decode([x])}]" for x, y in pairs)
+        texts.append(text.replace("][", "").replace("<|endoftext|>", "$"))
+    return texts

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import os
 import re
@@ -18,6 +19,7 @@ import numpy as np
 import pytest
 import train_lm
 from lm_sampling import Sampler
+from safetensors.numpy import save_file
 from transformers import GenerationConfig
 
 from tests import support
@@ -62,6 +64,31 @@ def single_device_loss(folder):
     return float(model.apply(*model.load(checkpoint), *data, count)[0])
 
 
+@pytest.mark.parametrize(
+    ("flags", "steps", "printed"),
+    [
+        ([], 250, "250 steps of 4 rows: 1.00 passes"),
+        (["--epochs=2.5", "--batch-size=8"], 313, "313 steps of 8 rows: 2.50 passes"),
+        (["--steps=30"], 30, "30 steps of 4 rows: only 120 of the 1,000 rows"),
+    ],
+)
+def test_a_run_is_one_pass_and_says_so(flags, steps, printed, tmp_path, monkeypatch, capsys):
+    seen = []
+
+    def train(model, params, batches, steps, *_):
+        seen.extend(tuple(row) for x in itertools.islice(batches, steps) for row in x.tokens)
+        return params, [steps]
+
+    monkeypatch.setattr(train_lm, "train", train)
+    save_tiny_model(tmp_path)
+    records = [{"prompt": f"{i:03}", "answer": "a"} for i in range(1000)]
+    paths = [f"--model={tmp_path}", f"--data={write_records(tmp_path / 'data.jsonl', records)}"]
+    paths += [f"--output={tmp_path / 'out'}", "--sample-length=0"]
+    assert train_lm.main(paths + flags) == [steps]
+    assert len(set(seen)) == min(len(seen), 1000)
+    assert f"1,000 rows, 4,000 tokens, 2,000 in the loss\n{printed}" in capsys.readouterr().out
+
+
 def test_fine_tuning_on_four_devices_saves_better_weights(arguments, tmp_path, capsys):
     losses = train_lm.main([*arguments, "--sample-length=2"])
     assert losses[0] == pytest.approx(single_device_loss(tmp_path), rel=1e-5)
@@ -88,6 +115,7 @@ def test_lora_with_every_other_option_changes_only_its_targets_and_resumes(
     saved = tmp_path / "out" / "model.safetensors"
     weights = saved.read_bytes()
     saved.unlink()
+    arguments += ["--overwrite"]
     assert train_lm.main(arguments) == losses[2:]
     assert "Resuming after step 2" in capsys.readouterr().out
     assert saved.read_bytes() == weights
@@ -164,6 +192,24 @@ def test_a_bad_model_file_is_named(arguments, tmp_path, name, content, message):
         train_lm.main(arguments)
 
 
+def test_the_shard_index_says_which_weights_count(tmp_path):
+    save_tiny_model(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    weights = tiny_weights(TINY)
+    stray, first = {name: x + 1 for name, x in weights.items()}, next(iter(weights))
+    save_file(stray, tmp_path / "model.fp16.safetensors")
+    with pytest.raises(ValueError, match=r"needs a config.json, a model.safetensors"):
+        lm_files.load(str(tmp_path))
+    save_file({first: weights[first]}, tmp_path / "a.safetensors")
+    save_file(weights | {first: stray[first]}, tmp_path / "b.safetensors")
+    index = {"weight_map": dict.fromkeys(weights, "b.safetensors") | {first: "a.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    np.testing.assert_equal(jax.device_get(lm_files.load(str(tmp_path))[1]), weights)
+    (tmp_path / "a.safetensors").unlink()
+    with pytest.raises(ValueError, match=r"a\.safetensors: No such file"):
+        lm_files.load(str(tmp_path))
+
+
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(SystemExit, match="/absent is not a folder"):
         train_lm.main([f"--model={tmp_path / 'absent'}"])  # Not a valid name on the hub either.
@@ -177,17 +223,6 @@ def test_a_tokenizer_file_neither_pads_nor_cuts_the_data(arguments, tmp_path):
     records = [{"prompt": text, "answer": ""} for text in ("a", "abcde")]
     sequences = encode(records, lm_files.load(str(tmp_path))[0])
     assert [len(sequence.tokens) for sequence in sequences] == [1, 5]
-
-
-def test_a_folder_that_the_first_release_saved_opens(arguments, tmp_path):
-    """It had a flat config.json, and no tokenizer_config.json."""
-    fields = dict(list(vars(TINY).items())[:11]) | {"rope_theta": 50.0}
-    header = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
-    (tmp_path / "config.json").write_text(json.dumps(header | fields))
-    (tmp_path / "tokenizer_config.json").unlink()
-    pretrained, _ = lm_files.load(str(tmp_path))
-    assert pretrained.config == llama.Config(**fields)
-    assert pretrained.tokenizer.encode("a é") == lm_files.untrained(TINY).tokenizer.encode("a é")
 
 
 def test_saving_keeps_what_training_does_not_change(arguments, tmp_path):
@@ -226,7 +261,10 @@ def test_a_plain_llama_is_saved_and_loaded_with_a_bare_tokenizer(tmp_path):
         llama.save(tmp_path, dataclasses.replace(TINY, qk_norm=True), tokenizer, weights)
 
 
-@pytest.mark.parametrize("flag", ["--lora=2", "--lora-targets=q", "--pack", "--save-every=2"])
+@pytest.mark.parametrize(
+    "flag",
+    ["--lora=2", "--lora-targets=q", "--pack", "--save-every=2", "--epochs=2", "--overwrite"],
+)
 def test_a_flag_that_would_do_nothing_is_refused(flag, capsys):
     with pytest.raises(SystemExit):
         train_lm.main([flag])

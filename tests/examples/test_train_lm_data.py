@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 
 import lm_data
 import lm_records
@@ -9,22 +10,11 @@ import numpy as np
 import pytest
 import train_lm
 from lm_data import IGNORE
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from .language_models import RECORDS, TEMPLATE, chat, encode, tiny_model, write_records
+from .language_models import RECORDS, TEMPLATE, chat, encode, shown, tiny_model, write_records
 
 LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
-
-
-def shown(records, pretrained=None, limit=999):
-    """Each sequence as text, with the tokens that are labels in brackets and the end as `$`."""
-    pretrained = pretrained or tiny_model()
-    decode, texts = pretrained.tokenizer.decode, []
-    for tokens, labels in encode(records, pretrained, limit):
-        assert all(y in (IGNORE, x) for x, y in zip(tokens[1:], labels[:-1], strict=True))
-        pairs = zip([*tokens, labels[-1]], [IGNORE, *labels], strict=True)
-        text = "".join(decode([x]) if y == IGNORE else f"[{decode([x])}]" for x, y in pairs)
-        texts.append(text.replace("][", "").replace("<|endoftext|>", "$"))
-    return texts
 
 
 def test_only_answers_and_their_ends_have_labels():
@@ -121,6 +111,72 @@ def test_a_conversation_that_does_not_suit_the_model(template, content, message)
         encode([RECORDS[0], chat("q", content)], tiny_model(template))
 
 
+@pytest.mark.parametrize(
+    ("content", "fields", "message"),
+    [
+        ("{{ m.content if m.role == 'user' }}", {}, "drops or changes the text of message 3"),
+        ("{{ m.content[:2] }}", {}, "the text of message 3: the model would learn 'en'"),
+        ("{{ m.content }}", {"reasoning_content": "hm"}, "the reasoning of message 3"),
+        ("{{ m.content.split('</think>')[-1] }}", {"content": "<think>x</think>x"}, "reasoning"),
+        ("{{ m.content }}{# tools #}", {"tool_calls": [{"name": "f"}]}, "the tool calls of"),
+        ("{{ m.content if m.role != 'system' }}", {"system": "z"}, r"drops message 1 \(system"),
+    ],
+)
+def test_a_template_that_drops_part_of_a_conversation_is_refused(content, fields, message):
+    user, reply = chat("q", "end")["messages"]
+    system = {"role": "system", "content": fields.get("system", "")}
+    pretrained = tiny_model(TEMPLATE.replace("{{ m.content }}", content))
+    with pytest.raises(ValueError, match=f"line 1: .*{message}"):
+        encode([{"messages": [system, user, reply | fields]}], pretrained)
+
+
+def test_reasoning_is_learnt_and_a_field_that_the_template_skips_is_named(capsys):
+    record = chat("q", " x ") | {"chat_template_kwargs": {"mood": "!", "colour": "red"}}
+    record["messages"][1] |= {"reasoning_content": "hm", "name": "n", "id": 3}
+    content = "{{ m.name }}{{ m.reasoning_content }}{{ m.content | trim }}"
+    pretrained = tiny_model("{{ mood }}" + TEMPLATE.replace("{{ m.content }}", content))
+    assert shown([record], pretrained) == ["!u:q$\na:[nhmx$]"]
+    assert re.findall(r'line 1: .*?"(\w+)".* ignored', capsys.readouterr().err) == ["colour", "id"]
+
+
+def sentencepiece(style, single):
+    """Llama 2's tokenizer in small, as older files or as newer ones describe it."""
+    merges = [("▁", "h"), ("e", "r"), ("▁h", "er"), ("▁", '"')]
+    pieces = ["<s>", "</s>", *'▁\n{}":=bdehinor4', *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({x: i for i, x in enumerate(pieces)}, merges))
+    if style == "older":
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        tokenizer.normalizer = normalizers.Sequence(steps)
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single, special_tokens=[("<s>", 0), ("</s>", 1)]
+    )
+    return tokenizer
+
+
+@pytest.mark.parametrize("style", ["older", "newer"])
+@pytest.mark.parametrize("single", ["<s> $A", "<s> $A </s>"])
+def test_sentencepiece_adds_nothing_between_a_prompt_and_its_answer(style, single):
+    tokenizer = sentencepiece(style, single)
+    pairs = [('{"bird": "', 'heron"}'), ("4 =", " 4"), ("he", "ron"), ("bird: ", "heron")]
+    for prompt, answer in pairs:
+        [tokens], [labels] = lm_data.encode_pairs([(1, prompt, answer)], tokenizer, 1, 99)
+        learnt = [tokenizer.id_to_token(x) for x in labels if x != IGNORE]
+        assert "".join(learnt).replace("▁", " ") == f"{answer}</s>"
+        before = [0, *tokenizer.encode(prompt, add_special_tokens=False).ids]
+        assert tokens[: len(tokens) + 1 - len(learnt)].tolist() == before
+    with pytest.raises(ValueError, match="can't spell the answer, only 'hen'"):
+        lm_data.encode_pairs([(1, "bird", "henß")], tokenizer, 1, 99)
+
+
+def test_each_token_of_a_text_is_learnt_once():
+    texts = [{"text": "abcdefg"}, {"text": "h<|endoftext|>"}]
+    assert shown(texts, limit=3) == ["$[abc]", "c[def]", "f[g$]", "$[h$]"]
+
+
 def test_packing_keeps_each_sequence_whole_and_wastes_little():
     lengths = np.random.default_rng(0).integers(1, 65, 200)
     sequences = [lm_data.Sequence([i] * n, [i] * n) for i, n in enumerate(lengths)]
@@ -154,7 +210,7 @@ def test_files_as_editors_save_them(tmp_path, encoding, separator):
         (b'{"prompt": "a", "answer": 4}', '"answer" must be a string, got 4'),
         (b'{"prompt": "\xe9", "answer": "b"}', "not valid UTF-8"),
         (b'{"prompt": "\\ud800", "answer": "b"}', ".*surrogates"),
-        (b'{"conversations": []}', 'expected an object with "messages".*conversations'),
+        (b'{"dialogue": []}', 'expected an object with "messages".*dialogue'),
         (b'{"messages": "Hi"}', '"messages" must be a list'),
         (b'{"messages": [{"role": "user", "content": [{"image": 1}]}]}', '"text" is missing'),
         (b'{"messages": [{"role": "assistant", "weight": 0.5}]}', '"weight" must be 0 or 1'),
@@ -165,7 +221,7 @@ def test_files_as_editors_save_them(tmp_path, encoding, separator):
         ),
         (b'{"messages": [{"role": "user", "content": "a"}]}', "there is no assistant turn"),
         (b'{"messages": [{"role": "assistant", "content": "a"}]}', "the assistant speaks first"),
-        (b'{"messages": [{"role": "gpt", "content": "a"}]}', "the role 'gpt'"),
+        (b'{"messages": [{"role": "robot", "content": "a"}]}', "the role 'robot'"),
         (b'{"messages": [{"role": "user", "content": null}]}', '"content" must be a string'),
     ],
 )

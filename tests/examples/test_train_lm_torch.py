@@ -1,16 +1,21 @@
 """Tiny models of each family, from transformers' own folders and back, against transformers."""
 
+import dataclasses
+
 import jax
 import llama
 import lm_files
 import numpy as np
+import peft
 import pytest
 import torch
+import train_lm
 import transformers
+from safetensors.numpy import save_file
 
 from tests.graph.helpers import assert_close
 
-from .language_models import tiny_model
+from .language_models import RECORDS, TINY, save_tiny_model, tiny_model, tiny_weights, write_records
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -69,3 +74,37 @@ def test_loss_and_gradients(name, tmp_path):
         weight.data *= 2
     assert type(saved) is type(theirs)
     assert torch.equal(saved(torch.tensor(ids)).logits, theirs(torch.tensor(ids)).logits)
+
+
+@pytest.mark.parametrize("head", ["equal", "different", "alone"])
+def test_a_stored_head_counts_as_it_does_in_transformers(head, tmp_path):
+    save_tiny_model(tmp_path)
+    weights = dict(tiny_weights(TINY))
+    weights[lm_files.HEAD] = weights[lm_files.EMBEDDING] * (-1 if head == "different" else 1)
+    if head == "alone":
+        del weights[lm_files.EMBEDDING]
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    pretrained, loaded = lm_files.load(str(tmp_path))
+    assert (lm_files.HEAD in loaded) == (head == "different")
+    ids = np.int32([[5, 9, 2]])
+    ours, _ = llama.next_token_graph(pretrained.config).compile().apply(loaded, {}, ids, 2)
+    pretrained.save(tmp_path / "out", loaded)
+    for folder in tmp_path, tmp_path / "out":
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor(ids))
+        assert_close(ours, theirs.logits[:, -1].detach().numpy(), 1e-5)
+
+
+@pytest.mark.parametrize("targets", ["_proj", r"layers\.1\..*[qn]_proj"])
+def test_peft_loads_the_adapter_and_gives_the_merged_logits(targets, tmp_path):
+    config = dataclasses.replace(TINY, num_hidden_layers=2)
+    lm_files.untrained(config).save(base := tmp_path / "base", tiny_weights(config))
+    data, out = write_records(tmp_path / "data.jsonl", RECORDS[:2]), tmp_path / "out"
+    flags = ["--lora=3", f"--lora-targets={targets}", "--steps=6", "--learning-rate=0.1"]
+    train_lm.main(
+        [f"--model={base}", f"--data={data}", f"--output={out}", "--sample-length=0", *flags]
+    )
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(out / "adapter")
+    before, merged = map(transformers.AutoModelForCausalLM.from_pretrained, (base, out))
+    ids = torch.tensor([[5, 9, 2, 7]])
+    torch.testing.assert_close(adapted(ids).logits, merged(ids).logits, atol=1e-4, rtol=0)
+    assert (merged(ids).logits - before(ids).logits).abs().max() > 0.1
