@@ -74,12 +74,21 @@ def read_pairs(path: Path) -> Pairs:
         if len(texts) == 2 and all(texts):
             pairs.append((texts[0], texts[1]))
         elif any(texts):
-            raise SystemExit(f"{path}, line {number}: expected two texts with a tab between them.")
+            problem = f"expected two texts with a tab between them, got {line[:60]!r}"
+            raise SystemExit(f"{path}, line {number}: {problem}.")
     if pairs and all(re.fullmatch(COLUMNS, name, re.IGNORECASE) for name in pairs[0]):
         first, _ = (name.lower() for name in pairs.pop(0))
         if first in ("answer", "label", "class", "category"):
             return [(text, label) for label, text in pairs]
     return pairs
+
+
+def check_classes(pairs: Pairs) -> None:
+    spellings = dict[str, str]()
+    for _, label in pairs:
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if (first := spellings.setdefault(plain, label)) != label:
+            raise SystemExit(f"the classes {first!r} and {label!r} look alike; rename one.")
 
 
 def _cell(text: str) -> str:
@@ -269,6 +278,8 @@ def main(arguments: list[str] | None = None) -> tuple[Weights, Weights]:
     pairs = read_pairs(options.pairs) if options.pairs else standard_library_pairs()
     if options.classify and not options.pairs:
         pairs = [(summary, name.split()[0]) for summary, name in pairs]
+    if options.classify:
+        check_classes(pairs)
     held_out, training = split(len(pairs))
     if len(training) < options.batch_size or not len(held_out):
         parser.error(f"{len(pairs)} pairs are too few for batches of {options.batch_size}")

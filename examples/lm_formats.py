@@ -36,12 +36,12 @@ def read(path: Path, plain_text: bool = False) -> dict[Place, Json]:
     filled = {i: line.strip() for i, line in enumerate(lines, 1) if line.strip()}
     if not filled:
         raise ValueError(f"{path} is empty.")
-    if plain_text or _is_prose(path, list(filled.values())[:3]):
+    start = list(filled.values())[:3]
+    if plain_text or _is_prose(path, start):
         if number := next((i for i, line in filled.items() if "\0" in line), None):
             raise ValueError(f"{path}, line {number}: a NUL character, so this is not plain text.")
         return {1: {"text": "\n".join(map(str.rstrip, lines)).strip("\n")}}
-    first = next(iter(filled.values()))
-    if first.startswith("[") or first == "{":
+    if start[0].startswith("[") or {"[", "{"} & {*start}:
         return _document(path, "\n".join(lines))
     return for_each(path, filled, lambda _, line: _line(line))
 

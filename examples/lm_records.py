@@ -225,7 +225,8 @@ def _message(given: Record) -> Record:
     if reasoning := _take_text(fields, *REASONINGS):
         message["reasoning_content"] = reasoning
 
-    key, content = _take(fields, "content", "value")
+    key = "value" if "from" in given and "content" not in fields else "content"
+    content = fields.pop(key, None)
     calls = _objects(fields.pop("tool_calls", []), "tool_calls")
     if speaker == "function_call":
         fields["function_call"], content = content, None

@@ -25,6 +25,12 @@ def test_a_pass_has_every_pair_and_a_batch_none_twice():
     assert {len(set(batch)) for batch in drawn} == {4}
 
 
+def test_two_spellings_of_a_class_are_refused(tmp_path):
+    (path := tmp_path / "pairs.tsv").write_text("a\tyes\nb\tYes.")
+    with pytest.raises(SystemExit, match=r"'yes' and 'Yes\.' look alike"):
+        main([str(tmp_path / "tuned.onnx"), "--classify", f"--pairs={path}"])
+
+
 def test_a_file_is_replaced_only_when_asked(tmp_path, capsys):
     (path := tmp_path / "tuned.onnx").write_text("mine")
     with pytest.raises(SystemExit):
