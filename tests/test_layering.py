@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pallas_ops
+from pallas_ops.core import rowwise
 
 ROOT = Path(__file__).parents[1]
 # From the bottom up. A module of `graph` that is not listed is part of the IR, which is lowest.
@@ -115,8 +116,10 @@ def test_only_graph_tensor_and_op_reach_up():
 
 def test_graph_uses_only_the_public_names_of_pallas_ops():
     taken = within("pallas_ops", imports("graph"))
-    assert {x.target for x in taken} == {"pallas_ops"}
-    used = {x.name for x in taken if x.name}
+    extension = "pallas_ops.core.rowwise"  # What the manual gives to those who add an op.
+    assert {x.target for x in taken} == {"pallas_ops", extension}
+    assert {x.name for x in taken if x.target == extension} <= set(rowwise.__all__)
+    used = {x.name for x in taken if x.name and x.target != extension}
     used.update(*(attributes_of("pallas_ops", tree) for _, _, tree in modules("graph")))
     assert {"cross_entropy", "Implementation"} < used <= set(pallas_ops.__all__)
 

@@ -136,6 +136,13 @@ SANITIZED = [
     ("synccheck", ["long rows", "compaction"]),
 ]
 
+# Other files of these folders import packages that a machine with a GPU may lack.
+ALSO_ON_DEVICE = [
+    "tests/examples/test_train_lm_kernels.py",
+    "tests/graph/ops/test_cudnn_attention.py",
+    "tests/graph/ops/test_division.py",
+]
+
 
 def _cases(table: Callable[[Sizes], list[Case]], settings: Settings) -> Iterable[Case]:
     return {case.title: case for case in table(Sizes(settings.small))}.values()
@@ -144,7 +151,7 @@ def _cases(table: Callable[[Sizes], list[Case]], settings: Settings) -> Iterable
 def test(settings: Settings) -> Iterator[Job]:
     check = functools.partial(jobs.self_check, settings, ["masks"] * settings.small)
     yield Job("self-check", "", "other", check, seconds=200)
-    paths = ["tests/pallas_ops"]
+    paths = ["tests/pallas_ops", *ALSO_ON_DEVICE]
     if settings.small:
         paths = ["tests/pallas_ops/test_masked.py", "-k", "nonzero"]
     tests = functools.partial(jobs.kernel_tests, settings, ["--slow", "-m", "on_device", *paths])

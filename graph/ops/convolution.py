@@ -13,6 +13,7 @@ from jax.core import max_dim
 from ..op import Array, Context, Fixed, OnnxOp, Op, Static, TensorType, Weight, uniform
 from . import shifted
 from .common import require_float, require_positive, require_shape, widened
+from .division import exact_quotient
 from .padding import pad_as_layer
 from .quantisation import MatMulInteger, rounds, to_codes
 from .sampling import interpolate, linear_taps
@@ -330,7 +331,7 @@ class QLinearConv(_OnnxConv):
         bias: Array | None = None,
     ) -> Array:
         sums = ConvInteger(**self.settings()).apply(x, weight, x_zero_point, weight_zero_point)
-        scale = along_channels((x_scale * weight_scale / y_scale).ravel(), sums)
+        scale = along_channels(exact_quotient(x_scale * weight_scale, y_scale).ravel(), sums)
         return to_codes(_add_bias(sums, bias) * scale, y_zero_point)
 
 

@@ -10,6 +10,7 @@ from jax import lax
 
 from ..op import Array, Fixed, OnnxNode, OnnxOp, Op, Static, TensorType, canonical
 from .common import require_positive, require_shape, widened
+from .division import exact_quotient
 from .sampling import Taps, linear_taps
 from .searching import DataSized
 from .spatial import require_layout
@@ -57,16 +58,17 @@ class RoiAlign(OnnxOp):
         pixels, weights = self._taps(start, end, bins, size)
         if self.mode == "avg" and self.sampling_ratio <= 0:
             matrix = jnp.zeros((bins, size), weights.dtype)
-            return matrix.at[jnp.arange(bins)[:, None, None], pixels].add(weights) @ image
+            matrix = matrix.at[jnp.arange(bins)[:, None, None], pixels].add(weights)
+            return jnp.matmul(matrix, image, precision="highest")  # Not TF32: it interpolates.
         terms = image[:, pixels] * weights[..., None]
         return terms.sum((2, 3)) if self.mode == "avg" else terms.max((2, 3))
 
     def _taps(self, start: Array, end: Array, bins: int, size: int) -> Taps:
         """What each bin reads along one axis, as `[bins, samples, 2]`."""
         if self.coordinate_transformation_mode == "half_pixel":
-            start, width = start - 0.5, (end - start) / bins
+            start, width = start - 0.5, exact_quotient(end - start, bins)
         else:
-            width = jnp.maximum(end - start, 1) / bins
+            width = exact_quotient(jnp.maximum(end - start, 1), bins)
         edges = start + jnp.arange(bins)[:, None] * width
         if self.sampling_ratio > 0:
             count: Any = self.sampling_ratio
@@ -78,7 +80,7 @@ class RoiAlign(OnnxOp):
             first = jnp.floor((-1 - edges) * count / jnp.where(width > 0, width, 1) - 1)
             samples = jnp.maximum(jnp.minimum(first, count - 1), 0) + jnp.arange(2 * size + 6)
         divisor = jnp.maximum(count, 1)
-        positions = edges + (jnp.minimum(samples, count - 1) + 0.5) * width / divisor
+        positions = edges + exact_quotient((jnp.minimum(samples, count - 1) + 0.5) * width, divisor)
         counts = (positions >= -1) & (positions <= size) & (count > 0)
         share = counts * (samples < count) / divisor if self.mode == "avg" else counts
         pixels, weights = linear_taps(jnp.clip(positions, 0, size - 1))
@@ -174,7 +176,7 @@ def _select(
             best = jnp.argmax(jnp.where(left, scores, -jnp.inf))
             sides = jnp.minimum(high, high[best]) - jnp.maximum(low, low[best])
             shared = jnp.prod(jnp.maximum(sides, 0), -1)
-            overlaps = shared / (areas + areas[best] - shared) > threshold
+            overlaps = exact_quotient(shared, areas + areas[best] - shared) > threshold
             return count + 1, picks.at[count].set(best), (left & ~overlaps).at[best].set(False)
 
         start = jnp.array(0), jnp.full(limit, -1), eligible

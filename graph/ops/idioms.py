@@ -48,6 +48,10 @@ class Idiom(Op):
     def lean(self, steps: list[Step], context: Context) -> Value:
         raise NotImplementedError
 
+    def fallback_context(self, context: Context) -> Context:
+        """How the main path's members run where the lean form doesn't apply."""
+        return context
+
     def apply(self, *inputs: MaybeStatic, context: Context) -> Value:
         values: list[Value] = list(inputs)
         for op, wires in zip(self.members[: self.num_aside], self.wiring, strict=False):
@@ -55,7 +59,7 @@ class Idiom(Op):
         try:
             return self.lean(list(self._steps(values, len(inputs))), context)
         except Inapplicable:
-            pass
+            context = self.fallback_context(context)
         for op, wires in list(zip(self.members, self.wiring, strict=True))[self.num_aside :]:
             values.append(context.call(op, *_read(values, wires)))
         return values[-1]

@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from ..op import Array, DType, Fixed, OnnxOp, canonical
 from .casts import convert
 from .common import is_integer, widened
+from .division import exact_quotient
 
 __all__ = [
     "DequantizeLinear",
@@ -38,11 +39,6 @@ def without_rounding() -> Iterator[None]:
 
 def rounds() -> bool:
     return _ROUNDS.get()
-
-
-def _divide(x: Array, scale: Any) -> Array:
-    """`x / scale`. XLA would multiply by the reciprocal, which moves ties to other integers."""
-    return x / lax.optimization_barrier(jnp.broadcast_to(jnp.asarray(scale, x.dtype), x.shape))
 
 
 def less_zero_point(codes: Array, zero_point: Array | None) -> Array:
@@ -109,7 +105,7 @@ class QuantizeLinear(Granular):
             raise TypeError(f"zero_point is {zero_point.dtype}, not {self.output_dtype}")
         is_usable = scale.dtype in (np.float16, jnp.bfloat16, np.float64)
         precision = canonical(self.precision or (scale.dtype if is_usable else np.float32))
-        scaled = _divide(x.astype(precision), self.spread(scale, x, "scale"))
+        scaled = exact_quotient(x.astype(precision), self.spread(scale, x, "scale"))
         return to_codes(scaled, self.spread(zero_point, x, "zero_point"), self.saturate)
 
 
@@ -130,9 +126,9 @@ class DynamicQuantizeLinear(OnnxOp):
     def apply(self, x: Array) -> tuple[Array, Array, Array]:
         # The range is a measurement. Its gradient would fall on the two extreme elements alone.
         low, high = lax.stop_gradient((x.min(initial=0), x.max(initial=0)))
-        scale = jnp.where(low == high, 1, _divide(high - low, 255))
-        zero_point = to_codes(-low / scale, jnp.uint8(0))
-        return to_codes(_divide(x, scale), zero_point), scale, zero_point
+        scale = jnp.where(low == high, 1, exact_quotient(high - low, 255))
+        zero_point = to_codes(exact_quotient(-low, scale), jnp.uint8(0))
+        return to_codes(exact_quotient(x, scale), zero_point), scale, zero_point
 
 
 def _by_row(parameter: Any) -> Any:
@@ -196,6 +192,9 @@ class QLinearMatMul(OnnxOp):
         if is_integer(a) and is_integer(b):
             sums = MatMulInteger().apply(a, b, a_zero_point, b_zero_point)
         else:
-            sums = less_zero_point(a, _by_row(a_zero_point)) @ less_zero_point(b, b_zero_point)
+            codes = less_zero_point(a, _by_row(a_zero_point)), less_zero_point(b, b_zero_point)
+            sums = jnp.matmul(*codes, precision="highest")
         scales = widened(_by_row(a_scale)) * widened(b_scale)
-        return to_codes(sums * _divide(scales, y_scale.reshape(())), y_zero_point.reshape(()))
+        return to_codes(
+            sums * exact_quotient(scales, y_scale.reshape(())), y_zero_point.reshape(())
+        )

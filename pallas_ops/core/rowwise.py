@@ -16,7 +16,7 @@ from .dispatch import Backend, Forms, resolve
 from .operands import is_symbolic
 from .partition import Signature, dims_of, partition, vary_over, varying_axes
 
-__all__ = ["Forms", "RowOp", "resolve"]
+__all__ = ["Backend", "Forms", "RowOp", "resolve"]
 
 
 @dataclasses.dataclass(frozen=True)

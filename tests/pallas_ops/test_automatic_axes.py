@@ -1,4 +1,4 @@
-"""What only XLA's partitioner does to an op: splits with no `PartitionSpec`, and cached programs."""
+"""Ops under XLA's partitioner: splits that have no `PartitionSpec`, and cached programs."""
 
 import functools
 import os
@@ -111,7 +111,7 @@ def test_any_reshape_of_any_layout():
 
 
 def check_cached_programs():
-    """Prints how many programs the cache has. Each pair differs only inside the partitioned call."""
+    """Prints how many programs are cached. Each pair differs only inside the partitioned call."""
     x = np.float32(np.random.default_rng(0).normal(size=(8, 20)))
     labels, placed = np.zeros(8, np.int32), split(x, "data")
     scaled = RowOp(lambda backend, x, *, factor: x * factor, ("nh",), "nh")

@@ -55,15 +55,18 @@ def _attention(
         offset = w.size(past_key, 2)
         key, value = w.Concat(past_key, key, axis=2), w.Concat(past_value, value, axis=2)
     has_window = max(op.left_window_size, op.right_window_size) >= 0
-    bias = None
+    bias, attended = None, (key, value)
     if has_window or any(x is not None for x in (mask, past_key, lengths, segments)):
         visible = _visible(op, w, query, key, offset, lengths, segments, key_segments)
-        bias = _bias(w, visible, mask, key)
+        bias = _bias(op, w, visible, mask, key)
+        # What no query sees may hold NaN.
+        is_seen = w.Transpose(w.ReduceMax(bias, [1, 2]) > -math.inf, perm=[0, 1, 3, 2])
+        attended = w.Where(is_seen, key, 0), w.Where(is_seen, value, 0)
         # Runtimes differ on a query that sees no key, so it sees all and its result is replaced.
         sees_any = w.ReduceMax(bias, [-1]) > -math.inf
         bias = w.Where(sees_any, bias, 0)
     options = {"scale": op.scale, "softcap": op.softcap, "softmax_precision": op.softmax_precision}
-    y = w.Attention(query, key, value, bias, is_causal=op.is_causal and bias is None, **options)
+    y = w.Attention(query, *attended, bias, is_causal=op.is_causal and bias is None, **options)
     y = y if bias is None else w.Where(sees_any, y, 0)
     return w.Reshape(w.Transpose(y, perm=_SWAP_HEADS), [0, 0, -1]) if joined else y, key, value
 
@@ -95,16 +98,21 @@ def _visible(
     return functools.reduce(operator.and_, rules)
 
 
-def _bias(w: Writer, visible: Value, mask: Any, key: Value) -> Value:
+def _bias(op: ops.MultiHeadAttention, w: Writer, visible: Value, mask: Any, key: Value) -> Value:
     added, hidden = w.like(0, key), w.like(-math.inf, key)
     if mask is not None:
+        is_integer = mask.dtype is not None and jnp.issubdtype(mask.dtype, jnp.integer)
         mask = w.Expand(mask, [1, 1, 1, 1])
-        if mask.dtype == bool:
+        if is_integer and not op.onnx_mask:
+            mask = w.Where(w.Equal(mask, 0), hidden, added)
+        elif mask.dtype == bool:
             mask = w.Where(mask, added, hidden)
         else:  # onnxruntime takes the lowest finite number for minus infinity.
             mask, lowest = w.like(mask, key), float(jnp.finfo(key.dtype or np.float32).min)
             mask = w.Where(w.Equal(mask, lowest), lowest / 2, mask)
         missing = w.Shape(key, start=2, end=3) - w.Shape(mask, start=3)
+        if not op.onnx_mask:  # A size of 1 broadcasts.
+            missing = w.Where(w.Equal(w.Shape(mask, start=3), 1), missing * 0, missing)
         added = w.Pad(mask, w.Concat([0], missing, axis=0), hidden, [3])
     bias = w.Where(visible, added, hidden)
     return w.Expand(bias, w.Concat(w.Shape(key, end=1), [1, 1, 1], axis=0))

@@ -1,56 +1,76 @@
-"""cuDNN's flash attention, through `jax.nn.dot_product_attention`, and when it can be used."""
+"""When attention can run in cuDNN."""
 
 import concurrent.futures
+import dataclasses
 import functools
 import warnings
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .scores import Scoring, weighted_values
+from .cudnn_call import Problem, cudnn_attention
+from .scores import Scoring, dense_attention
 
 
-def cudnn_attention(query: Array, key: Array, value: Array, scoring: Scoring) -> Array:
-    return jax.nn.dot_product_attention(
-        *(x.swapaxes(1, 2) for x in (query, key, value)),
-        scale=scoring.scale,
-        is_causal=_is_causal(scoring),
-        local_window_size=None if scoring.left_window is None else (scoring.left_window, 0),
-        implementation="cudnn",
-    ).swapaxes(1, 2)
-
-
-def require(query: Array, key: Array, value: Array, scoring: Scoring, device: Any) -> None:
-    """Raises `ValueError` if cuDNN can't compute this."""
-    if option := _refused_option(query, key, value, scoring):
-        raise ValueError(f"cudnn=True takes no {option}")
-    if failure := _failure(device, query.dtype, query.shape[3], scoring.left_window is not None):
+def attend(
+    query: Array,
+    key: Array,
+    value: Array,
+    scoring: Scoring,
+    device: jax.Device,
+    xla_form: Callable[[Array, Array, Array, Scoring], Array],
+    is_insisted_on: bool,
+) -> Array:
+    """cuDNN where it can run. Elsewhere `xla_form`, or a `ValueError` if it `is_insisted_on`."""
+    plain = _without_idle_windows(scoring, query.shape[2], key.shape[2])
+    has_window, has_lengths = plain.left_window is not None, plain.key_lengths is not None
+    refused = _refused_option(query, key, value, plain)
+    trial = device, query.dtype, query.shape[3], has_window, has_lengths
+    if not is_insisted_on:
+        if refused or not _suits(query, key, plain, device) or not _works(*trial):
+            return xla_form(query, key, value, scoring)
+    elif refused:
+        raise ValueError(f"cudnn=True takes no {refused}")
+    elif failure := _failure(*trial):
         raise ValueError(
             "cudnn=True needs cuDNN, an NVIDIA GPU of sm_80 or later and a half type, but a trial "
             f"in {query.dtype} on {device!r} failed ({failure}); leave cudnn out to use XLA here"
         )
+    settings = plain.scale, _is_causal(plain), plain.left_window, has_lengths, is_insisted_on
+    return cudnn_attention(Problem(xla_form, *settings), query, key, value, plain.key_lengths)
 
 
-def is_usable(query: Array, key: Array, value: Array, scoring: Scoring, device: Any) -> bool:
-    """Whether to use cuDNN unasked. If it should work on `device` and doesn't, this warns once."""
+def _without_idle_windows(scoring: Scoring, queries: int, keys: int) -> Scoring:
+    """Files spell "no limit" as the largest int64, which cuDNN can't take."""
+    if not isinstance(queries, int) or not isinstance(keys, int):
+        return scoring
+    is_fixed = isinstance(scoring.offset, int)
+    reaches = {
+        "left_window": queries - 1 + (scoring.offset if is_fixed else keys),
+        "right_window": keys - 1 + (0 if is_fixed else queries),
+    }
+    idle = [name for name, reach in reaches.items() if (getattr(scoring, name) or 0) >= reach]
+    return dataclasses.replace(scoring, **dict.fromkeys(idle))
+
+
+def _suits(query: Array, key: Array, scoring: Scoring, device: jax.Device) -> bool:
     major, dot, _ = str(getattr(device, "compute_capability", "")).partition(".")
-    if not dot or int(major) < 8 or _refused_option(query, key, value, scoring):
-        return False
-    size = query.shape[3]
+    size, mesh = query.shape[3], jax.sharding.get_abstract_mesh()
     return (
-        query.dtype in (jnp.bfloat16, jnp.float16)
+        bool(dot)
+        and int(major) >= 8
+        and query.dtype in (jnp.bfloat16, jnp.float16)
         and all(isinstance(n, int) and n > 0 for n in query.shape + key.shape)
         and size % 8 == 0
         and size <= (256 if int(major) >= 9 else 128)
         and query.shape[2] > 1  # cuDNN has no gradient for one query, whose scores are few.
         and key.shape[2] > 1
         and (scoring.softmax_dtype or np.dtype("float32")) != np.float64
-        # JAX's binding drops explicit shardings from its result's type.
-        and not jax.typeof(query).sharding.mesh.explicit_axes
-        and _works(device, query.dtype, size, scoring.left_window is not None)
+        # Inside a `shard_map` over some axes, the binding itself would have to split the others.
+        and len(mesh.manual_axes) in (0, len(mesh.axis_names))
     )
 
 
@@ -64,7 +84,8 @@ def _refused_option(query: Array, key: Array, value: Array, scoring: Scoring) ->
     refused = {
         "mask": scoring.mask is not None or scoring.bias is not None,
         "segment ids": scoring.segment_ids is not None or scoring.kv_segment_ids is not None,
-        "key lengths": scoring.key_lengths is not None,
+        "window with key lengths": is_windowed and scoring.key_lengths is not None,
+        "scale that isn't positive": scoring.scale is not None and scoring.scale <= 0,
         "softcap": bool(scoring.softcap),
         "window without a causal mask": not is_causal
         and (is_windowed or scoring.right_window is not None),
@@ -79,43 +100,47 @@ def _refused_option(query: Array, key: Array, value: Array, scoring: Scoring) ->
 
 
 @functools.cache
-def _works(device: Any, dtype: Any, size: int, is_windowed: bool) -> bool:
-    if failure := _failure(device, dtype, size, is_windowed):
+def _works(*trial: object) -> bool:
+    if failure := _failure(*trial):
         warnings.warn(f"Attention uses XLA, because cuDNN can't be used: {failure}", stacklevel=1)
     return not failure
 
 
 @functools.cache
-def _failure(device: Any, dtype: Any, size: int, is_windowed: bool) -> str | None:
+def _failure(*trial: object) -> str | None:
     """Why a small problem of this kind goes wrong, if it does.
 
     A missing or old cuDNN shows only when the program is compiled, too late to choose another form.
     """
     # A new thread is outside the caller's trace and mesh.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        error = pool.submit(_try, device, dtype, size, is_windowed).exception()
+        error = pool.submit(lambda: _try(*trial)).exception()
     if error is None:
         return None
     return (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
 
 
-def _try(device: Any, dtype: Any, size: int, is_windowed: bool) -> None:
-    scoring = Scoring(is_causal=True, left_window=16 if is_windowed else None)
-    rng = np.random.default_rng(0)
+def _try(
+    device: jax.Device, dtype: np.dtype, size: int, has_window: bool, has_lengths: bool
+) -> None:
+    window = 16 if has_window else None
+    problem = Problem(dense_attention, None, True, window, has_lengths, is_insisted_on=True)
+    rng, lengths = np.random.default_rng(0), np.int32([40])
     operands = [rng.normal(size=(1, heads, 64, size)).astype(dtype) for heads in (2, 1, 1)]
 
     @jax.jit
-    def both(*operands: Array) -> list[list[Array]]:
-        forms = (
-            lambda q, k, v: cudnn_attention(q, k, v, scoring),
-            lambda q, k, v: weighted_values(scoring.stages(q, k)[-1], v),
-        )
+    def both(lengths: Array, *operands: Array) -> list[list[Array]]:
+        def by_cudnn(query: Array, *others: Array) -> Array:
+            is_seen = jnp.arange(64)[None, None, :, None] < (lengths[0] if has_lengths else 64)
+            key, value = (jnp.where(is_seen, x, 0) for x in others)
+            return cudnn_attention(problem, query, key, value, lengths)
+
+        forms = by_cudnn, functools.partial(problem.by_xla, lengths)
         results = (jax.vjp(form, *operands) for form in forms)
         return [[y, *pull_back(operands[0])] for y, pull_back in results]
 
     with jax.default_device(device):
-        both.trace(*operands)  # Most failures show here, before the device is touched.
-        results = jax.tree.map(lambda x: np.asarray(x, np.float32), both(*operands))
+        results = jax.tree.map(lambda x: np.asarray(x, np.float32), both(lengths, *operands))
     for got, expected in zip(*results, strict=True):
         if not np.linalg.norm(got - expected) <= 0.05 * np.linalg.norm(expected):
             raise ValueError("its results differ from XLA's")

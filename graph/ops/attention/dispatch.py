@@ -1,7 +1,6 @@
 """Softmax attention on arrays, and the choice among its dense, blockwise and cuDNN forms."""
 
 import math
-from typing import Any
 
 import jax
 from jax import Array
@@ -11,7 +10,7 @@ from pallas_ops import Implementation, get_default_implementation
 from . import cudnn as flash
 from .blockwise import blockwise_attention
 from .heads import check_heads
-from .scores import Scoring, weighted_values
+from .scores import Scoring, dense_attention
 
 # Up to this many scores for each head, they are no larger than a layer's other activations.
 FEW_SCORES = 256 * 256
@@ -35,32 +34,34 @@ def attention(
         query: `[batch, heads, queries, size]`.
         key: `[batch, key heads, keys, size]`. Each head serves a run of the query heads.
         value: `[batch, key heads, keys, value size]`.
-        scoring: The scale, cap, bias and masks. A query that sees no key gives zeros.
+        scoring: The scale, cap, bias and masks. A query that sees no key gives zeros, and a key
+            that no query sees may hold NaN.
         cudnn: Whether to use cuDNN. `None` does if the default device and the options allow it.
         implementation: The model's. "xla" and "interpret" keep cuDNN out unless it is asked for,
             and "reference" is the plain formula, which holds all the scores.
     """
     check_heads(query, key, value)
-    device = _default_device()
+    key, value = scoring.without_unseen(query, key, value)
     implementation = implementation or get_default_implementation()
-    if cudnn:
-        flash.require(query, key, value, scoring, device)
-    elif cudnn is None and implementation in (None, "mosaic_gpu"):
-        cudnn = flash.is_usable(query, key, value, scoring, device)
-    if cudnn:
-        return flash.cudnn_attention(query, key, value, scoring)
-    if implementation != "reference" and (blocks := _block_sizes(query, key, device)):
+    if cudnn or (cudnn is None and implementation in (None, "mosaic_gpu")):
+        return flash.attend(query, key, value, scoring, _default_device(), _in_xla, bool(cudnn))
+    form = dense_attention if implementation == "reference" else _in_xla
+    return form(query, key, value, scoring)
+
+
+def _in_xla(query: Array, key: Array, value: Array, scoring: Scoring) -> Array:
+    if blocks := _block_sizes(query, key, _default_device()):
         return blockwise_attention(query, key, value, scoring, *blocks)
-    return weighted_values(scoring.stages(query, key)[-1], value).astype(query.dtype)
+    return dense_attention(query, key, value, scoring)
 
 
-def _default_device() -> Any:
+def _default_device() -> jax.Device:
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
     is_platform = device is None or isinstance(device, str)
     return jax.local_devices(backend=device)[0] if is_platform else device
 
 
-def _block_sizes(query: Array, key: Array, device: Any) -> tuple[int, int] | None:
+def _block_sizes(query: Array, key: Array, device: jax.Device) -> tuple[int, int] | None:
     """The most queries and keys in a tile, or `None` if the scores are to be whole."""
     queries, keys = query.shape[2], key.shape[2]
     if not isinstance(queries, int) or not isinstance(keys, int):  # Symbolic, under `jax.export`.

@@ -5,11 +5,11 @@ from typing import Any, Literal
 import jax.numpy as jnp
 
 from ...ir import Graph
-from ...op import Array, Context, DType, OnnxOp, Value, canonical, to_device
-from ..common import CountsOutputs, first, widened
+from ...op import Array, Context, DType, OnnxNode, OnnxOp, Op, Value, canonical, to_device
+from ..common import CountsOutputs, first, is_integer, widened
 from .dispatch import attention
 from .heads import check_heads, join_heads, split_heads
-from .scores import Scoring, products, softmax, weighted_values
+from .scores import Scoring, dense_attention, products, softmax, weighted_values
 
 
 class MultiHeadAttention(CountsOutputs):
@@ -17,8 +17,10 @@ class MultiHeadAttention(CountsOutputs):
 
     `query`, `key` and `value` are `[batch, heads, length, size]`, or, with `q_num_heads` and
     `kv_num_heads` set, `[batch, length, heads * size]`. Several query heads may share a key head.
-    `attn_mask` is true where a key takes part, or is added to the scores. Causal and window masks
-    place the queries after `past_key`, or at the end of each sample's `nonpad_kv_seqlen` keys.
+    `attn_mask` is true or a nonzero integer where a key takes part, or floats to add to the scores.
+    With `onnx_mask`, as in a loaded file, integers are added too, and a last axis of size 1 masks
+    the other keys and doesn't broadcast. Causal and window masks place the queries after
+    `past_key`, or at the end of each sample's `nonpad_kv_seqlen` keys.
     With `segment_ids` `[batch, length]`, a query sees only the keys that have its id; the keys'
     are `kv_segment_ids`, by default the same. A query with no key gives zeros.
 
@@ -41,9 +43,18 @@ class MultiHeadAttention(CountsOutputs):
     qk_matmul_output_mode: Literal[0, 1, 2, 3] = 0
     num_outputs: int | None = None
     cudnn: bool | None = None
+    onnx_mask: bool = False
 
     onnx_name = "Attention"
     product_inputs = (0, 1, 2, 4, 5)
+
+    @classmethod
+    def from_onnx(cls, node: OnnxNode) -> Op:
+        node.attributes["onnx_mask"] = True
+        return super().from_onnx(node)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"onnx_mask": True} | state)  # What a pickle without the field meant.
 
     def validate(self) -> None:
         if min(self.left_window_size, self.right_window_size) < -1:
@@ -79,7 +90,7 @@ class MultiHeadAttention(CountsOutputs):
             raise ValueError("past_key and past_value go together, and without nonpad_kv_seqlen")
         elif nonpad_kv_seqlen is not None:
             offset = nonpad_kv_seqlen - query.shape[2]
-        mask = None if attn_mask is None else _padded(attn_mask, key.shape[2])
+        mask = None if attn_mask is None else self._mask(attn_mask, key.shape[2])
         is_boolean = mask is None or mask.dtype == bool
         scoring = Scoring(
             scale=self.scale,
@@ -103,10 +114,18 @@ class MultiHeadAttention(CountsOutputs):
         elif self.cudnn:
             raise ValueError("cudnn=True takes no fourth output: cuDNN keeps no scores")
         else:
-            stages = scoring.stages(query, key)
-            y = weighted_values(stages[-1], value).astype(query.dtype)
+            seen_key, seen_value = scoring.without_unseen(query, key, value)
+            y = dense_attention(query, seen_key, seen_value, scoring)
+            is_masked = self.qk_matmul_output_mode >= 2
+            stages = scoring.stages(query, seen_key if is_masked else key)
             scores = stages[self.qk_matmul_output_mode].astype(query.dtype)
         return first((join_heads(y) if joined else y, key, value, scores), count)
+
+    def _mask(self, mask: Array, keys: int) -> Array:
+        if self.onnx_mask:
+            return _padded(mask, keys)
+        mask = mask != 0 if is_integer(mask) else mask
+        return mask if mask.shape[-1:] == (1,) else _padded(mask, keys)
 
 
 def _padded(mask: Array, keys: int) -> Array:

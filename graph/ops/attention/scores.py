@@ -91,6 +91,29 @@ class Scoring:
         dtype = masked.dtype if self.softmax_dtype is None else canonical(self.softmax_dtype)
         return [scaled, capped, masked, softmax(masked.astype(dtype))]
 
+    def without_unseen(self, query: Array, key: Array, value: Array) -> tuple[Array, Array]:
+        """Zeros in the keys and values that a mask hides from all of a sample's queries.
+
+        Padding and empty cache slots may hold NaN, which a weight of 0 wouldn't cancel.
+        """
+        masks, bias = self.operands(query, key)
+        (queries, keys), seen = (query.shape[2], key.shape[2]), []
+        if 0 in (*query.shape, keys):
+            return key, value
+        is_to_the_end = isinstance(self.offset, int) and self.offset + queries == keys
+        if masks.highest is not None and (self.key_lengths is not None or not is_to_the_end):
+            seen.append(masks.position <= masks.highest[:, :, -1:])
+        if masks.lowest is not None and not (isinstance(self.offset, int) and self.offset == 0):
+            seen.append(masks.position >= masks.lowest[:, :, :1])
+        if masks.mask is not None:
+            seen.append(masks.mask)
+        if bias is not None:
+            seen.append(~jnp.isneginf(bias))
+        if not seen:
+            return key, value
+        kept = functools.reduce(jnp.logical_and, (x.any((1, 2), keepdims=True) for x in seen)).mT
+        return jnp.where(kept, key, 0), jnp.where(kept, value, 0)
+
     def _segments(self, shape: tuple[int, ...]) -> tuple[Array | None, Array | None]:
         if self.segment_ids is None:
             if self.kv_segment_ids is not None:
@@ -121,7 +144,10 @@ def _with_four_axes(x: Array | None, shape: tuple[int, ...]) -> Array | None:
     if x is None:
         return None
     if x.ndim > 4 or any(a not in (1, b) for a, b in zip(x.shape[::-1], shape[::-1], strict=False)):
-        raise ValueError(f"a mask of shape {x.shape} does not broadcast to the scores, {shape}")
+        raise ValueError(
+            f"a mask of shape {x.shape} does not broadcast to the scores, {shape}; one for each "
+            "sample's keys is mask[:, None, None]"
+        )
     return x[(None,) * (4 - x.ndim)]
 
 
@@ -176,3 +202,8 @@ def weighted_values(weights: Array, value: Array, dtype: Any = None) -> Array:
     return grouped_product(
         weights.astype(value.dtype), value, "bgls,bgsd->bgld", dtype or value.dtype
     )
+
+
+def dense_attention(query: Array, key: Array, value: Array, scoring: Scoring) -> Array:
+    """The plain formula, which holds all the scores."""
+    return weighted_values(scoring.stages(query, key)[-1], value).astype(query.dtype)

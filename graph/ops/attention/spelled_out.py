@@ -1,5 +1,6 @@
 """Attention that a graph spells out as products, masks and a softmax."""
 
+import dataclasses
 import functools
 import math
 import operator
@@ -25,15 +26,23 @@ _MASK_THRESHOLD = -1e4
 
 
 class SpelledOutAttention(Idiom):
-    """From `query @ keys` to `probabilities @ value`. With few scores, the members just run."""
+    """From `query @ keys` to `probabilities @ value`. With few scores, the members just run.
+
+    Not so in a half type, to which they would round the scores, and in float16 overflow.
+    """
+
+    def fallback_context(self, context: Context) -> Context:
+        overflows = context.compute_dtype == np.float16
+        return dataclasses.replace(context, compute_dtype=None) if overflows else context
 
     def lean(self, steps: list[Step], context: Context) -> Value:
         query, keys = map(to_device, steps[0].operands)
         value = to_device(steps[-1].other)
-        require(context.implementation != "reference")
         for x in (query, keys, value):
             require(is_float(x) and x.ndim >= 2 and all(isinstance(n, int) for n in x.shape))
-        require(query.shape[-2] * keys.shape[-1] > dispatch.FEW_SCORES)
+        has_many = query.shape[-2] * keys.shape[-1] > dispatch.FEW_SCORES
+        is_half = context.compute_dtype is not None or query.dtype.itemsize < 4
+        require(is_half or (has_many and context.implementation != "reference"))
         require(query.shape[-1] == keys.shape[-2] and keys.shape[-1] == value.shape[-2])
         scores = _Scores(query, keys)
         softmax = next(i for i, step in enumerate(steps) if type(step.op) is Softmax)

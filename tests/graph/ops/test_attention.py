@@ -1,14 +1,22 @@
 """Attention and rotary embeddings, as a language model calls them."""
 
+import contextlib
+import pickle
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx
 import pytest
 
-from graph import Graph, ops
-from tests.graph.helpers import normal
-from tests.support.onnx_models import assert_same
+from graph import Graph, export_onnx, load_onnx, mixed_precision, ops
+from graph.ops.attention import dispatch
+from tests.graph.helpers import graph_of, normal
+from tests.support.covering import slow
+from tests.support.onnx_models import assert_same, parse, run_onnxruntime
 
+from .attention_cases import small_blocks
 from .calls import recorded, run
 
 QUERY, KEY, VALUE = normal(2, 4, 5, 8), normal(2, 2, 5, 8), normal(2, 2, 5, 6)
@@ -18,7 +26,8 @@ CAUSAL = ops.MultiHeadAttention(is_causal=True)
 def attention(query, key, value, bias):
     query, key, value = (np.asarray(x, np.float64) for x in (query, key, value))
     key, value = (x.repeat(query.shape[1] // x.shape[1], axis=1) for x in (key, value))
-    weights = np.exp(query @ key.mT / query.shape[-1] ** 0.5 + bias)
+    scores = query @ key.mT / query.shape[-1] ** 0.5 + bias
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
     return np.float32(weights / weights.sum(-1, keepdims=True) @ value)
 
 
@@ -120,3 +129,100 @@ MISTAKES = [
 def test_bad_input_is_refused_while_recording(build, message):
     with pytest.raises(ValueError, match=message):
         recorded(build, QUERY, KEY, VALUE)
+
+
+PADDING = np.int32([[1, 1, 1, 0, 0], [1, 0, 1, 1, 0]])[:, None, None]
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint8, bool])
+def test_a_tokenizers_mask_keeps_or_hides(dtype):
+    y = run(ops.MultiHeadAttention(), QUERY, KEY, VALUE, PADDING.astype(dtype))
+    assert_same(y, attention(QUERY, KEY, VALUE, np.where(PADDING, 0, -np.inf)))
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int32, np.float32])
+def test_a_last_axis_of_size_one_broadcasts(dtype):
+    y = run(ops.MultiHeadAttention(), QUERY, KEY, VALUE, np.ones((1, 1, 5, 1), dtype))
+    assert_same(y, attention(QUERY, KEY, VALUE, 0))
+
+
+def test_a_loaded_mask_keeps_its_meaning_and_so_does_a_released_pickle():
+    source = parse(
+        """g (float[2,4,5,8] q, float[2,2,5,8] k, float[2,2,5,6] v, int32[2,1,1,5] m, bool[5,1] c)
+        => (y, z) { y = Attention(q, k, v, m) z = Attention(q, k, v, c) }""",
+        opset=23,
+    )
+    inputs = QUERY, KEY, VALUE, PADDING, np.ones((5, 1), bool)
+    want = tuple(attention(QUERY, KEY, VALUE, x) for x in (PADDING, FUTURE[0]))
+    assert_same(load_onnx(source).compile().apply({}, {}, *inputs)[0], want)
+    released = ops.MultiHeadAttention()
+    assert not pickle.loads(pickle.dumps(released)).onnx_mask
+    del vars(released)["onnx_mask"]
+    assert_same(run(pickle.loads(pickle.dumps(released)), *inputs[:4]), want[0])
+
+
+IS_REAL = np.arange(5) < np.int32([3, 4])[:, None, None, None]
+LENGTHS = {"nonpad_kv_seqlen": np.int32([3, 4])}
+POSITIONS = np.int32([[1, 2], [2, 3]])[
+    :, None, :, None
+]  # Of two queries that end at those lengths.
+HIDING = {
+    "lengths": ({}, LENGTHS, IS_REAL),
+    "lengths, with the scores": ({"num_outputs": 4, "qk_matmul_output_mode": 3}, LENGTHS, IS_REAL),
+    "mask": ({}, {"attn_mask": IS_REAL}, IS_REAL),
+    "bias": ({}, {"attn_mask": np.float32(np.where(IS_REAL, 0, -np.inf))}, IS_REAL),
+    "causal": ({"is_causal": True}, {}, np.tri(2, 5, dtype=bool)),
+    "window": ({"left_window_size": 0}, LENGTHS, IS_REAL & (np.arange(5) >= POSITIONS)),
+}
+
+
+@pytest.mark.parametrize("blocks", [contextlib.nullcontext, slow(small_blocks)])
+@pytest.mark.parametrize("name", HIDING)
+def test_nan_in_keys_that_no_query_sees_reaches_nothing(name, blocks):
+    settings, inputs, visible = HIDING[name]
+    query, is_seen = QUERY[:, :, :2], visible.any(-2)[..., None]
+
+    def build(*operands):
+        results = ops.MultiHeadAttention(**settings)(*operands, **inputs)
+        return results[0] if "num_outputs" in settings else results
+
+    with blocks(), mock.patch.object(dispatch, "FEW_SCORES", 4 if blocks is small_blocks else 64):
+        function = recorded(build, query, KEY, VALUE)
+
+        @jax.jit
+        def with_gradients(*operands):
+            y, pull_back = jax.vjp(function, *operands)
+            return y, *pull_back(y)
+
+        got = with_gradients(
+            query, *(np.where(is_seen, x, np.float32("nan")) for x in (KEY, VALUE))
+        )
+        assert_same(got, with_gradients(query, KEY, VALUE))
+    assert_same(got[0], attention(query, KEY, VALUE, np.where(visible, 0, -np.inf)))
+
+
+@pytest.mark.parametrize("mask", [PADDING, np.ones((5, 1), bool)], ids=["integers", "size one"])
+def test_an_export_has_the_same_masks_and_ignores_the_same_nan(mask, tmp_path):
+    g = graph_of(ops.MultiHeadAttention(), QUERY, KEY, VALUE, mask)
+    export_onnx(g, {}, {}, tmp_path / "model.onnx")
+    is_seen = np.broadcast_to(mask != 0, (2, 1, 5, 5)).any(2)[..., None]
+    inputs = QUERY, *(np.where(is_seen, x, np.float32("nan")) for x in (KEY, VALUE)), mask
+    [y] = run_onnxruntime(onnx.load(tmp_path / "model.onnx"), *inputs)
+    assert_same(y, attention(QUERY, KEY, VALUE, np.where(mask, 0, -np.inf)))
+
+
+@pytest.mark.parametrize("fill", [-np.inf, -3.0], ids=["lean", "as it stands"])
+@pytest.mark.parametrize("tokens", [256, slow(257)])
+def test_spelled_out_scores_do_not_overflow_in_float16(tokens, fill):
+    query, key, value = (np.float32(np.float16(normal(1, 1, tokens, 4, seed=i))) for i in range(3))
+    query[..., 0] = key[..., 0] = 640
+    keep = np.tri(tokens, dtype=bool)
+
+    def build(query, keys, value):
+        return ops.Softmax(-1)(ops.Where()(keep, query @ keys / 2, fill)) @ value
+
+    g = mixed_precision(graph_of(build, query, key.mT, value), "float16")
+    y, _ = g.compile().apply({}, {}, query, key.mT, value)
+    np.testing.assert_allclose(
+        y, attention(query, key, value, np.where(keep, 0, -np.inf)), atol=0.05
+    )
