@@ -20,6 +20,9 @@ Source = str | os.PathLike[str] | bytes | onnx.ModelProto
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_ADVICE = "a Git LFS pointer, not the data; fetch it with `git lfs pull`"
 _MAP_TYPE = "pallas_ops.map_type"
+_MICROSOFT = "com.microsoft"
+# ONNX's domains that the model uses without importing them, and so in their newest opsets.
+_ASSUMED = "assumed_domains"
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
     b"\x1f\x8b": "compressed with gzip",
@@ -76,6 +79,16 @@ def to_array(tensor: Any) -> np.ndarray:
     return tensor.numpy()
 
 
+def data_locations(path: Path) -> set[str] | None:
+    """The files that a model's external data is in, or `None` if the model can't be read."""
+    try:
+        graphs = list(_graph_protos(_parse(path.read_bytes())))
+    except _Unreadable:
+        return None
+    entries = (x for graph in graphs for t in _tensor_protos(graph) for x in t.external_data)
+    return {os.fsdecode(entry.value) for entry in entries if entry.key == "location"}
+
+
 def _parse(data: bytes) -> onnx.ModelProto:
     if not data:
         raise _Unreadable("the file is empty")
@@ -110,12 +123,33 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
     if any(_holds_map(x.type) for graph in _graph_protos(proto) for x in _value_protos(graph)):
         proto = _with_map_types_hidden(proto)
     try:
-        return ir.serde.deserialize_model(proto)
+        model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError) as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
         raise _Unreadable(f"the model is malformed: {cause}") from None
+    _complete_opsets(model, proto)
+    return model
+
+
+def _complete_opsets(model: ir.Model, proto: onnx.ModelProto) -> None:
+    """Reads the imports as onnxruntime does. A domain that it knows needs none."""
+    model.opset_imports.clear()
+    model.opset_imports.update({_domain(x.domain): x.version for x in proto.opset_import})
+    for function in model.functions.values():
+        if "ai.onnx" in function.opset_imports:
+            function.opset_imports[""] = function.opset_imports.pop("ai.onnx")
+    used = {_domain(node.domain) for graph in _graph_protos(proto) for node in graph.node}
+    if _MICROSOFT in used:
+        model.opset_imports.setdefault(_MICROSOFT, 1)
+    versions = onnx.defs.C.schema_version_map()
+    assumed = model.meta[_ASSUMED] = (used & versions.keys()) - model.opset_imports.keys()
+    model.opset_imports.update({domain: versions[domain][1] for domain in assumed})
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
 
 
 def _graph_protos(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
@@ -240,6 +274,8 @@ def _with_map_types_hidden(original: onnx.ModelProto) -> onnx.ModelProto:
 
 def write_model(model: ir.Model, path: Path, external_data: str | None) -> None:
     """Writes a model that `read_model` read, with the types of its maps."""
+    for domain in model.meta.pop(_ASSUMED, ()):  # The runtime's newest may be older than ours.
+        del model.opset_imports[domain]
     ir.save(model, path, format="protobuf", external_data=external_data)
     values = [*model.graph.inputs, *model.graph.outputs]
     values += [value for node in model.graph.all_nodes() for value in node.outputs]

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnx_ir as ir
 
+from .data_files import mark_as_ours, own_data_of, remove_if_unread
 from .errors import OnnxError
 from .files import ModelFile, Source, describe, read_model, write_model
 from .functions import expansion_problems
@@ -35,7 +36,9 @@ def save_onnx(
     Each weight keeps the type that it has in `source`. A tensor that isn't given keeps its value,
     unless `tie` is set and it is a copy of one that is. If `source` has external data, or is too
     large for one file, the weights go beside the model in `<path>.data`, or under a fresh name if
-    that one is taken. A failure leaves whatever was at `path`, which may be `source`, untouched.
+    that one is taken. The data of a model that this replaces is removed, if this library wrote it
+    and no other model in the folder reads it. A failure leaves whatever was at `path`, which may be
+    `source`, untouched.
 
     Raises:
         OnnxError: `source` can't be read, or has no tensor of some weight's name and shape.
@@ -93,18 +96,24 @@ def write_safely(model: ir.Model, path: Path, external: bool) -> None:
     data = path.with_name(f"{path.name}.data")
     if os.path.lexists(data):  # The model now at `path`, or another, may read it.
         data = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.data")
+    replaced_data = own_data_of(path)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
-        staged = Path(folder, path.name)
+        staged, staged_data = Path(folder, path.name), Path(folder, data.name)
         write_model(model, staged, data.name if external else None)
+        if has_data := staged_data.exists() and staged_data.stat().st_size > 0:
+            mark_as_ours(staged_data)
         for written in Path(folder).iterdir():
             with written.open("rb+") as stream:
                 os.fsync(stream.fileno())
         if path.is_file():
             shutil.copymode(path, staged)
         try:
-            if Path(folder, data.name).exists():
-                os.replace(Path(folder, data.name), data)
+            if has_data:
+                os.replace(staged_data, data)
             os.replace(staged, path)
         except BaseException:
-            data.unlink(missing_ok=True)
+            if staged.exists():  # An interrupt can also come just after the model has moved.
+                data.unlink(missing_ok=True)
             raise
+    for old in replaced_data:
+        remove_if_unread(old)

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +7,12 @@ import onnx
 import pytest
 
 from graph import OnnxError, load_onnx, save_onnx
-from tests.support.onnx_models import assert_same, parse, run_onnxruntime
+from tests.support.onnx_models import (
+    assert_matches_onnxruntime,
+    assert_same,
+    parse,
+    run_onnxruntime,
+)
 
 X = np.random.default_rng(0).normal(size=(2, 100)).astype(np.float32)
 
@@ -96,3 +102,84 @@ def test_a_failed_write_leaves_the_folder_untouched(source, monkeypatch, failing
     with pytest.raises(OSError, match="No space"):
         save_onnx(source, {"bias": params["bias"] + 1}, {}, source)
     assert contents(source.parent) == before
+
+
+def saved_with_data(folder):
+    """A model whose data we wrote, and a function that saves it over itself."""
+    onnx.save(source_model(), folder / "in.onnx", save_as_external_data=True, size_threshold=100)
+    path = folder / "out/model.onnx"
+    path.parent.mkdir()
+    save_onnx(folder / "in.onnx", {}, {}, path)
+    return path, lambda: save_onnx(path, {"bias": np.full(100, 7, "f")}, {}, path)
+
+
+def test_saving_again_leaves_one_data_file(tmp_path):
+    path, save = saved_with_data(tmp_path)
+    for _ in range(10):
+        save()
+        assert len(contents(path.parent)) == 2
+    onnx.checker.check_model(path)
+    assert_same(run_onnxruntime(path, X), [(X - 1) / np.float32(1 + 1e-5) ** 0.5 * 2 + 14], 1e-4)
+    save_onnx(source_model(), {}, {}, path)
+    assert list(contents(path.parent)) == ["model.onnx"]
+
+
+@pytest.mark.parametrize("keep", [shutil.copy, os.link])
+def test_data_that_another_model_reads_stays(tmp_path, keep):
+    path, save = saved_with_data(tmp_path)
+    expected = run_onnxruntime(path, X)
+    keep(path, backup := path.with_name("backup"))
+    save(), save(), save()
+    assert_same(run_onnxruntime(backup, X), expected)
+    assert len(contents(path.parent)) == 4
+
+
+def test_data_behind_a_link_stays(tmp_path):
+    path, _ = saved_with_data(tmp_path)
+    before, link = contents(path.parent), path.with_name("latest.onnx")
+    link.symlink_to(path)
+    save_onnx(link, {"bias": np.zeros(100, "f")}, {}, link)
+    assert before.items() <= contents(path.parent).items()
+
+
+def test_data_that_others_wrote_stays_whatever_its_name(tmp_path):
+    path, options = tmp_path / "model.onnx", {"location": "model.onnx.data", "size_threshold": 100}
+    onnx.save(source_model(), path, save_as_external_data=True, **options)
+    theirs = contents(tmp_path)["model.onnx.data"]
+    for _ in range(3):
+        save_onnx(path, {}, {}, path)
+    assert contents(tmp_path)["model.onnx.data"] == theirs
+    assert len(contents(tmp_path)) == 3
+
+
+def test_an_interrupt_after_the_model_has_moved_leaves_it_whole(tmp_path, monkeypatch):
+    path, save = saved_with_data(tmp_path)
+    real = os.replace
+
+    def interrupted(source, target):
+        real(source, target)
+        if target == path:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        save()
+    assert load_onnx(path).compile().init()[0]["bias"][0] == 7
+
+
+@pytest.mark.parametrize(
+    ("imports", "node"),
+    [
+        ('"": 21', "com.microsoft.Gelu"),
+        ('"": 21', "ai.onnx.ml.Binarizer"),
+        ('"com.microsoft": 1', "Softmax"),
+        ('"ai.onnx": 11', "Softmax"),
+        ('"": 13, "ai.onnx": 11', "Softmax"),
+    ],
+)
+def test_opsets_are_read_as_onnxruntime_reads_them(tmp_path, imports, node):
+    header, x = f"<ir_version: 10, opset_import: [{imports}]>", X.reshape(2, 4, 25)
+    source = parse(f"{header} g (float[2, 4, 25] x) => (float[2, 4, 25] y) {{ y = {node}(x) }}")
+    assert_matches_onnxruntime(source, x)
+    save_onnx(source, {}, {}, tmp_path / "model.onnx")
+    assert_same(run_onnxruntime(tmp_path / "model.onnx", x), run_onnxruntime(source, x))
