@@ -19,6 +19,7 @@ from .values import (
     is_static,
     is_string,
     to_device,
+    to_device_in_full,
     too_wide,
 )
 
@@ -41,14 +42,15 @@ def apply_op(op: Op, inputs: Sequence[Value], context: Context) -> Any:
         return jax.tree.map(to_device, op.apply(*arrays, **options))
     data = [x for x, role in zip(values, roles, strict=True) if role is not Role.SHAPE_ONLY]
     leaves = jax.tree.leaves(data)
-    if op.folds and all(map(_can_fold, leaves)):
+    if op.folds and all(map(can_fold, leaves)):
         partners = [x for x in leaves if op.elementwise and not is_string(x)]
         values = jax.tree.map(lambda x: _as_array(x, partners), values)
         with np.errstate(all="ignore"):
             results = op.apply(*values, **options)
         return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, np.generic) else x, results)
+    convert = to_device_in_full if op.keeps_int64 else to_device
     values = [
-        jax.tree.map(_as_array, x) if role in (Role.STATIC, Role.MAYBE_STATIC) else to_device(x)
+        jax.tree.map(_as_array, x) if role in (Role.STATIC, Role.MAYBE_STATIC) else convert(x)
         for x, role in zip(values, roles, strict=True)
     ]
     if context.compute_dtype is not None and op.product_inputs:
@@ -90,7 +92,7 @@ def apply_for_shape(node: Node, inputs: Sequence[Value], context: Context) -> tu
         # A constant such as INT64_MAX doesn't fit on the device, so the other inputs are fetched.
         inputs = jax.tree.map(lambda x: concrete(x) if _is_small_integer(x) else x, inputs)
     has_other_inputs = op.random or node.weight_names or node.subgraphs
-    if op.folds or has_other_inputs or not all(map(_can_fold, leaves)):
+    if op.folds or has_other_inputs or not all(map(can_fold, leaves)):
         return apply_node(node, inputs, context)
     # The op has no NumPy form, so JAX runs it in the middle of the trace.
     with jax.ensure_compile_time_eval():
@@ -124,7 +126,7 @@ def _static(value: Value) -> Value:
     return None if value is None else concrete(value)
 
 
-def _can_fold(value: Value) -> bool:
+def can_fold(value: Value) -> bool:
     return is_string(value) or (is_static(value) and np.size(value) <= FOLD_LIMIT)
 
 

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING
 
 import jax
@@ -14,13 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from . import widths
 from .analysis import angle_products, edges_with_role, live_nodes, wanted_static
 from .application import apply_for_shape, apply_node, kept_results, node_error
 from .context import Context
 from .roles import Role
 from .sources import Constant, Input, Parameter
 from .tensor import Edge
-from .values import NotConcreteError, Value, format_type
+from .values import NotConcreteError, Value, canonical, format_type, is_static, is_wide
 
 if TYPE_CHECKING:
     from .ir import Graph, Node
@@ -48,6 +49,10 @@ class Schedule:
     def angle_products(self) -> set[int]:
         return angle_products(self.graph)
 
+    @functools.cached_property
+    def exact_nodes(self) -> set[int]:
+        return widths.exact_nodes(self.steps)
+
     def still_needed(self, values: Mapping[Edge, Value], position: int) -> dict[Edge, Value]:
         return {edge: x for edge, x in values.items() if self.last_use.get(edge, -1) >= position}
 
@@ -59,8 +64,8 @@ class Evaluation:
     schedule: Schedule
     context: Context
     weights: Mapping[str, Array]
-    values: dict[Edge, Value]
-    updates: dict[str, Array] = dataclasses.field(default_factory=dict)
+    values: MutableMapping[Edge, Value]
+    updates: MutableMapping[str, Array] = dataclasses.field(default_factory=dict)
 
     def has(self, edge: Edge | None) -> bool:
         if edge is None or edge in self.values:
@@ -69,12 +74,17 @@ class Evaluation:
 
     def read(self, edge: Edge | None) -> Value:
         """Constants and parameters are fetched where they are used, so no segment returns them."""
-        if edge is None or edge in self.values:
-            return edge and self.values[edge]
+        if edge is None:
+            return None
         node = self.schedule.graph.nodes[edge.node]
-        if isinstance(node.op, Constant):
-            return node.op.apply()
-        return node.op.apply(context=self._context_for(node))
+        if isinstance(node.op, Input):
+            return widths.declared(self.values[edge], node.op.dtype, node.name)
+        if edge in self.values:
+            return self.values[edge]
+        if isinstance(node.op, Parameter):
+            weight = node.op.apply(context=self._context_for(node))
+            return widths.declared(weight, node.op.weight.dtype, node.name)
+        return node.op.apply()
 
     def run(self, start: int, stop: int | None = None) -> int:
         """Runs steps until one needs a real value, and returns the position of the next."""
@@ -98,9 +108,11 @@ class Evaluation:
         inputs = [latest[edge] if edge in latest else self.read(edge) for edge in node.inputs]
         context = self._context_for(node)
         try:
+            if exact := node.index in self.schedule.exact_nodes:
+                inputs = [self._exact(node, *x) for x in zip(node.inputs, inputs, strict=True)]
             apply = apply_for_shape if node.index in self.schedule.wanted_static else apply_node
             with jax.named_scope(node.name):
-                results = apply(node, inputs, context)
+                results = widths.apply_at_full_width(apply, node, inputs, context, exact)
             kept = kept_results(node, results)
         except NotConcreteError:
             raise
@@ -113,6 +125,24 @@ class Evaluation:
             if name:
                 dtype = jnp.result_type(self.weights[name])
                 self.updates[name] = lax.stop_gradient(value).astype(dtype)
+
+    def _exact(self, reader: Node, edge: Edge | None, value: Value) -> Value:
+        """An input of one of the `exact_nodes`, with all its bits if it is a double."""
+        if edge is None or is_static(value) or is_wide(value) or canonical(float) == np.float64:
+            return value
+        source = self.schedule.graph.nodes[edge.node]
+        if isinstance(source.op, Parameter) and np.dtype(source.op.weight.dtype) == np.float64:
+            init = source.op.weight.init
+            return widths.with_stored_bits(value, np.asarray(0 if callable(init) else init, float))
+        is_double = isinstance(source.op, Input) and str(source.op.dtype) == "float64"
+        is_read = edge not in edges_with_role(reader, Role.SHAPE_ONLY)
+        if is_double and is_read and not widths.rounds_to_float(reader.op):
+            raise ValueError(
+                f"a classical operator needs all 64 bits of the input {source.name!r}, which jit, "
+                "vmap and grad round to float32; turn on jax_enable_x64, or call model.apply "
+                "outside them"
+            )
+        return value
 
     def _context_for(self, node: Node) -> Context:
         dtype = self.context.compute_dtype
@@ -158,10 +188,12 @@ def run_subgraph(
     evaluation = Evaluation(Schedule(graph), context, {}, values)
     for node in evaluation.schedule.steps:
         evaluation.step(node)
-    return tuple(map(evaluation.read, graph.outputs))
+    return widths.leaving_subgraph([evaluation.read(edge) for edge in graph.outputs])
 
 
 def _describe(value: Value) -> str:
     if value is None or isinstance(value, list):
         return "None" if value is None else f"a sequence of {len(value)}"
-    return format_type(value.dtype, np.shape(value)) if hasattr(value, "dtype") else repr(value)
+    if not hasattr(value, "dtype"):
+        return repr(value)
+    return format_type(value.dtype if is_static(value) else canonical(value.dtype), value.shape)

@@ -197,6 +197,8 @@ class Op:
     #: Runs between jitted segments, on NumPy arrays, unless it has a `size` field that is set.
     #: Such an op defines `infer`.
     host: ClassVar[bool] = False
+    #: With x64 off, int64 inputs and results of subgraphs arrive with all their 64 bits.
+    keeps_int64: ClassVar[bool] = False
     #: The positions of the inputs that a product or convolution reads, which `mixed_precision`
     #: narrows. The op's other inputs and its own weights may stay wider than these.
     product_inputs: ClassVar[tuple[int, ...]] = ()

@@ -33,6 +33,9 @@ def checked_input(name: str, declared: Input, value: Value, sizes: dict[str, Any
     if declared.dtype is None and (value is None or isinstance(value, list | tuple)):
         return value if value is None else [checked_input(name, Input(), x, sizes) for x in value]
     array = _in_dtype(name, value, declared.dtype)
+    if declared.dtype is not None and declared.dtype == np.float64 and _is_known(array):
+        with jax.enable_x64(True), jax.ensure_compile_time_eval():  # Its readers may need all bits.
+            array = jnp.asarray(array).astype(np.float64)
     if declared.shape is None:
         return array
     if len(declared.shape) != array.ndim or any(
@@ -48,6 +51,10 @@ def checked_input(name: str, declared: Input, value: Value, sizes: dict[str, Any
     return array
 
 
+def _is_known(array: Value) -> bool:
+    return not isinstance(array, jax.core.Tracer)
+
+
 def _in_dtype(name: str, value: Value, dtype: np.dtype | None) -> Value:
     array = value if isinstance(value, jax.Array) else np.asarray(value)
     if is_string(array) and (dtype is None or dtype == STRING):
@@ -60,7 +67,7 @@ def _in_dtype(name: str, value: Value, dtype: np.dtype | None) -> Value:
         return array.astype(array.dtype) if is_literal else array  # No longer weakly typed.
     both_integers = array.dtype.kind in "iu" and dtype.kind in "iu"
     if is_float(dtype) and (is_literal or canonical(array.dtype) == canonical(dtype)):
-        return array.astype(canonical(dtype))
+        return array.astype(dtype if isinstance(array, np.ndarray) else canonical(dtype))
     if both_integers and isinstance(array, np.ndarray):
         if np.array_equal(converted := array.astype(dtype), array):
             return converted

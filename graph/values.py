@@ -6,7 +6,8 @@ A value is one of:
 - a NumPy array: a *static* value, known while tracing. It keeps 64 bits whatever JAX's x64 setting.
   Strings are NumPy arrays of dtype `object`;
 - a Python `list` of values: an ONNX sequence;
-- `None`: an absent input or an empty optional.
+- `None`: an absent input or an empty optional;
+- between nodes, with x64 off, an `Int64`. Ops get the array in it.
 
 While a graph is being recorded, a static integer array may have dtype `object` and hold symbolic
 dimensions beside plain ints. Read such values with `.tolist()` or `.item()`, not `int()`.
@@ -42,6 +43,24 @@ class TensorType:
     weak_type: bool = False
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Int64:
+    """An int64 or uint64 tensor while x64 is off. `array` has 32 bits if it is known to fit."""
+
+    array: jax.Array
+    #: The node that made it.
+    source: str = dataclasses.field(metadata={"static": True})
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(f"{self.array.dtype.kind}8")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+
 class NotConcreteError(ValueError):
     """A node needs the value of an array that is being traced."""
 
@@ -69,6 +88,12 @@ def is_symbolic(value: Value) -> bool:
 
 def is_float(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
+
+
+def is_wide(value: Value) -> bool:
+    """Whether `value` is a JAX array of 64-bit numbers, although x64 is off."""
+    is_64 = isinstance(value, jax.Array) and value.dtype in (np.int64, np.uint64, np.float64)
+    return is_64 and not jax.config.jax_enable_x64
 
 
 def format_type(dtype: np.dtype | None, shape: tuple[Any, ...] | None) -> str:
@@ -99,6 +124,8 @@ def concrete(value: Value) -> np.ndarray:
     If the array is being traced, the compiler ends the jitted segment before the node and runs the
     node again on real values. Under the user's own `jit` that is an error which names the node.
     """
+    if isinstance(value, Int64):
+        return concrete(value.array).astype(value.dtype)
     if isinstance(value, jax.core.Tracer):
         value = jax.lax.stop_gradient(value)  # Under `grad` alone the value is known.
     if isinstance(value, jax.core.Tracer):
@@ -114,6 +141,11 @@ def narrow(value: np.ndarray) -> np.ndarray:
     return value.astype(dtype, copy=False)
 
 
+def unseen(value: Value) -> Value:
+    """A new view of a 64-bit array: JAX reuses its conversion of one, whatever x64 is by then."""
+    return value.view() if isinstance(value, np.ndarray) and value.dtype.itemsize == 8 else value
+
+
 def too_wide(value: Value) -> int | None:
     """An integer of a static array that doesn't fit in the dtype that JAX would hold it in."""
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu" or not value.size:
@@ -125,13 +157,61 @@ def too_wide(value: Value) -> int | None:
 
 
 def to_device(value: Value) -> Value:
-    """`value` with its static numbers as JAX arrays. Strings stay as they are."""
+    """`value` with its numbers as JAX arrays, of JAX's dtypes. Strings stay as they are."""
     if isinstance(value, list):
         return [to_device(element) for element in value]
+    if isinstance(value, Int64):
+        return _narrow_on_device(value.array, value.source)
+    if is_wide(value):
+        return _narrow_on_device(value, "")
     if not is_static(value) or is_string(value):
         return value
     if not isinstance(value, np.ndarray | np.generic):
         return jnp.asarray(value)  # A Python number stays weakly typed.
     if value.dtype == object:  # Symbolic dimensions.
         return jnp.array([jnp.asarray(size) for size in value.flat], int).reshape(value.shape)
-    return jnp.asarray(narrow(np.asarray(value)))
+    return jnp.asarray(unseen(narrow(np.asarray(value))))
+
+
+def to_device_in_full(value: Value) -> Value:
+    """`to_device`, except that 64-bit integers keep their bits even if x64 is off."""
+    if isinstance(value, list):
+        return [to_device_in_full(element) for element in value]
+    if getattr(value, "dtype", None) not in (np.int64, np.uint64):
+        return to_device(value)
+    with jax.enable_x64(True):
+        return to_device(value)
+
+
+def _narrow_on_device(array: jax.Array, source: str) -> jax.Array:
+    if not is_wide(array):
+        return array
+    narrowed = array.astype(canonical(array.dtype))
+    if is_float(array.dtype):
+        return narrowed
+    with jax.enable_x64(True):
+        overflows = narrowed.astype(array.dtype) != array
+    return refuse_overflow(narrowed, overflows, source)
+
+
+def refuse_overflow(result: jax.Array, overflows: jax.Array, source: str) -> jax.Array:
+    """`result`, or an error if any of `overflows` is true. Traced, it is raised when it runs."""
+    subject = f"{source}: a result" if source else "an integer"
+    message = f"{subject} does not fit in {result.dtype}; turn on jax_enable_x64."
+
+    def check(failed: jax.Array) -> np.ndarray:
+        if np.any(failed):
+            raise NodeError(message)
+        return np.asarray(failed)
+
+    failed = overflows.any()
+    if not isinstance(failed, jax.core.Tracer):
+        check(failed)
+        return result
+
+    def on_host() -> jax.Array:
+        flag = jax.ShapeDtypeStruct((), bool)
+        return failed & jax.pure_callback(check, flag, failed, vmap_method="expand_dims")
+
+    # The result depends on the callback, so that XLA keeps it.
+    return jnp.where(jax.lax.cond(failed, on_host, lambda: failed), 0, result)

@@ -1,11 +1,13 @@
 """Checks and conversions that ops of many families share."""
 
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from numpy.lib.array_utils import normalize_axis_index
 
-from ..op import OnnxNode, OnnxOp, Op, Value
+from ..op import Array, OnnxNode, OnnxOp, Op, Value
 from .folding import dtype_of
 
 
@@ -66,6 +68,15 @@ def keeping_nan(extreme: Value, x: Value, axes: Any) -> Value:
     if not is_float(x) or isinstance(x, np.ndarray):
         return extreme
     return jnp.where(jnp.isnan(x).any(axes).reshape(extreme.shape), jnp.nan, extreme)
+
+
+def position_of(extreme: Literal["max", "min"], x: Array, axis: int) -> Array:
+    """`jnp.argmax` or `jnp.argmin`, which don't compile for 64-bit values while x64 is off."""
+    if x.dtype.itemsize < 8:
+        return getattr(jnp, f"arg{extreme}")(x, axis)
+    best = keeping_nan(getattr(x, extreme)(axis, keepdims=True), x, axis)
+    is_extreme = (x == best) | jnp.isnan(x)
+    return lax.argmax(is_extreme, normalize_axis_index(axis, x.ndim), np.int32).astype(int)
 
 
 def scalar(value: np.ndarray, name: str) -> Any:

@@ -16,7 +16,8 @@ from jax import lax
 
 from ..ir import Graph
 from ..op import Array, Context, MaybeStatic, OnnxNode, OnnxOp, Op, Static
-from ..values import Value, canonical, concrete, is_static, to_device
+from ..values import Value, canonical, concrete, is_static, is_wide, to_device_in_full
+from ..widths import widened, width_of
 from .common import require_positive
 
 __all__ = ["BatchedScan", "If", "Loop", "Scan", "SequenceMap"]
@@ -34,14 +35,16 @@ class If(OnnxOp):
     then_branch: Graph
     else_branch: Graph
 
+    keeps_int64 = True
+
     def apply(self, cond: MaybeStatic, *, context: Context) -> tuple[Value, ...]:
         def staged(branch: Graph) -> Callable[[], Values]:
-            return lambda: to_device(list(context.run(branch)))
+            return jax.jit(lambda: to_device_in_full(list(context.run(branch))))
 
         cond = _scalar("cond", cond)
         if isinstance(cond, jax.core.Tracer):
             try:
-                return tuple(lax.cond(cond, staged(self.then_branch), staged(self.else_branch)))
+                return _either(cond, staged(self.then_branch), staged(self.else_branch))
             except (TypeError, ValueError):  # The branches' types differ, or one fails to trace.
                 cond = concrete(cond)
         return context.run(self.then_branch if cond else self.else_branch)
@@ -56,6 +59,8 @@ class Loop(OnnxOp):
     """
 
     body: Graph
+
+    keeps_int64 = True
 
     def apply(
         self,
@@ -72,15 +77,15 @@ class Loop(OnnxOp):
 
         def step(index: Value, values: Values) -> tuple[Value, Values, Values]:
             nonlocal stops_early
-            again, *results = context.run(self.body, index, np.array(True), *values, step=index)
+            number = index if is_static(index) else widened(index)
+            again, *results = context.run(self.body, number, np.array(True), *values, step=index)
             again = np.True_ if cond is None else _scalar("the body's cond", again)
             stops_early = not (is_static(again) and again)
             return again, results[: len(values)], results[len(values) :]
 
-        staged, stacked_types = _stage(step, jnp.zeros((), int), list(carried))
+        staged, values, stacked_types = _stage(step, jnp.zeros((), int), list(carried))
         if staged is None or (stacked_types and (stops_early or limit is None)):
             return _unrolled_loop(step, limit, going, list(carried), stacked_types)
-        values = to_device(list(carried))
         if stacked_types:  # The number of steps is a dimension of the results.
             limit, going = (x if is_static(x) else concrete(x) for x in (limit, going))
         if limit is None or not is_static(limit):
@@ -108,6 +113,8 @@ class Scan(OnnxOp):
     scan_output_axes: tuple[int, ...] | None = None
     scan_output_directions: tuple[int, ...] | None = None
 
+    keeps_int64 = True
+
     def validate(self) -> None:
         require_positive(num_scan_inputs=self.num_scan_inputs)
 
@@ -131,11 +138,11 @@ class Scan(OnnxOp):
             results = list(context.run(self.body, *state, *item[1], step=item[0]))
             return np.True_, results[: len(state)], results[len(state) :]
 
-        slices = [jnp.zeros(x.shape[1:], x.dtype) for x in xs]
-        staged, stacked_types = _stage(step, (jnp.zeros((), int), slices), state)
+        slices = [_zeros(x.shape[1:], x) for x in xs]
+        staged, first, stacked_types = _stage(step, (jnp.zeros((), int), slices), state)
         if staged is None:
             results = _unrolled_loop(
-                lambda i, state: step((i, [x[i] for x in xs]), state),
+                lambda i, state: step((i, [_row(x, i) for x in xs]), state),
                 np.asarray(length),
                 np.True_,
                 state,
@@ -144,7 +151,7 @@ class Scan(OnnxOp):
             state, ys = list(results[: len(state)]), list(results[len(state) :])
         else:
             items = (jnp.arange(length), xs)
-            state, ys = lax.scan(lambda state, item: staged(item, state)[1:], state, items)
+            state, ys = lax.scan(lambda state, item: staged(item, state)[1:], first, items)
         return *state, *(
             jnp.moveaxis(jnp.flip(y, 0) if backwards else y, 0, axis)
             for y, axis, backwards in self._layout("output", ys)
@@ -192,6 +199,8 @@ class SequenceMap(OnnxOp):
 
     body: Graph
 
+    keeps_int64 = True
+
     def apply(
         self, sequence: MaybeStatic, *others: MaybeStatic, context: Context
     ) -> tuple[Values, ...]:
@@ -213,13 +222,45 @@ Step = Callable[[Any, Values], tuple[Value, Values, Values]]
 def _scalar(name: str, value: Value) -> Value:
     if isinstance(value, list) or value is None or np.size(value) != 1:
         raise ValueError(f"{name} must have one element")
-    return np.asarray(value).reshape(()) if is_static(value) else value.reshape(())
+    return np.asarray(value).reshape(()) if is_static(value) else lax.reshape(value, ())
 
 
-def _stage(step: Step, item: Any, carried: Values) -> tuple[Step | None, Values | None]:
-    """`step` traced once for every iteration, and the types of its stacked values.
+def _as_wide_as(values: Values, others: Values) -> Values:
+    """`values`, with 64 bits for the integers that have them in `others`."""
 
-    The first is `None` if the carried types change, and both are if `step` needs real values.
+    def widen(x: Value, other: Value) -> Value:
+        is_narrower = other.dtype.kind in "iu" and x.dtype != other.dtype
+        return widened(x) if is_narrower and x.dtype == canonical(other.dtype) else x
+
+    alike = jax.tree.structure(values) == jax.tree.structure(others)
+    return jax.tree.map(widen, values, others) if alike else values
+
+
+def _zeros(shape: tuple[int, ...], like: Value) -> Array:
+    with width_of(like):
+        return jnp.zeros(shape, canonical(like.dtype))
+
+
+def _row(x: Array, index: Value) -> Array:
+    with width_of(x):
+        return x[index]
+
+
+def _stack(column: Sequence[Array]) -> Array:
+    with width_of(next(filter(is_wide, column), None)):
+        return jnp.stack(column)
+
+
+def _either(cond: Array, first: Callable[[], Values], second: Callable[[], Values]) -> tuple:
+    types = jax.eval_shape(first), jax.eval_shape(second)
+    branches = lambda: _as_wide_as(first(), types[1]), lambda: _as_wide_as(second(), types[0])
+    return tuple(lax.cond(cond, *branches))
+
+
+def _stage(step: Step, item: Any, carried: Values) -> tuple[Step | None, Values, Values | None]:
+    """`step` traced once for every iteration, the values to start it on, and its stacked types.
+
+    The first is `None` if the carried types change, and the last too if `step` needs real values.
     """
 
     def types(values: Values) -> Any:
@@ -227,16 +268,25 @@ def _stage(step: Step, item: Any, carried: Values) -> tuple[Step | None, Values 
         return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
 
     # `jit` caches this trace for the loop. Tracing twice would be exponential in nested loops.
-    staged = jax.jit(lambda item, values: tuple(to_device(list(step(item, values)))))
+    @jax.jit
+    def staged(item: Any, values: Values) -> tuple[Value, Values, Values]:
+        again, following, stacked = to_device_in_full(list(step(item, values)))
+        return again, _as_wide_as(following, values), stacked
+
     try:
-        carried = to_device(carried)
+        carried = to_device_in_full(carried)
         _, following, stacked = jax.eval_shape(staged, item, carried)
+        if types(wider := _as_wide_as(carried, following)) != types(carried):
+            return _stage(step, item, wider)
     except (TypeError, ValueError):  # A real error is raised again when the loop is unrolled.
-        return None, None
-    return staged if types(following) == types(carried) else None, stacked
+        return None, carried, None
+    return staged if types(following) == types(carried) else None, carried, stacked
 
 
 def _while_loop(step: Step, limit: Value, going: Value, values: Values) -> tuple[Value, ...]:
+    if is_wide(limit):  # The steps are counted in 32 bits.
+        with width_of(limit):
+            limit = jnp.clip(limit, 0, np.iinfo(np.int32).max).astype(np.int32)
     _, _, values = lax.while_loop(
         lambda state: state[1] if limit is None else state[1] & (state[0] < limit),
         lambda state: (state[0] + 1, *step(state[0], state[2])[:2]),
@@ -261,9 +311,9 @@ def _unrolled_loop(
         if not concrete(going):
             break
         going, values, row = step(np.asarray(index, np.int64), values)
-        rows.append(to_device(row))
+        rows.append(to_device_in_full(row))
     if rows:
-        return *values, *(jnp.stack(column) for column in zip(*rows, strict=True))
+        return *values, *map(_stack, zip(*rows, strict=True))
     if stacked_types is None:
         stacked_types = step(np.asarray(0, np.int64), values)[2]
-    return *values, *(jnp.zeros((0, *y.shape), canonical(y.dtype)) for y in stacked_types)
+    return *values, *(_zeros((0, *y.shape), y) for y in stacked_types)

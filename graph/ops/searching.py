@@ -7,7 +7,7 @@ padded to it with `fill_value`.
 
 import math
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +16,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from ..op import Array, MaybeStatic, OnnxNode, OnnxOp, Op, Static
 from ..values import TensorType, Value, canonical, concrete
-from .common import is_float, scalar
+from .common import is_float, position_of, scalar
 from .folding import fold
 
 __all__ = ["ArgMax", "ArgMin", "Compress", "NonZero", "TopK", "Unique"]
@@ -31,24 +31,26 @@ class ArgExtreme(OnnxOp):
 
     folds = True
     differentiable = False
-    function: ClassVar[str]
+    extreme: ClassVar[Literal["max", "min"]]
 
     def apply(self, x: Array) -> Array:
         def search(xp: Any, x: Value) -> Value:
-            find = getattr(xp, self.function)
-            if not self.select_last_index:
-                return find(x, self.axis, keepdims=self.keepdims)
-            from_end = find(xp.flip(x, self.axis), self.axis, keepdims=self.keepdims)
-            return x.shape[self.axis] - 1 - from_end
+            x = xp.flip(x, self.axis) if self.select_last_index else x
+            if xp is np:
+                found = getattr(np, f"arg{self.extreme}")(x, self.axis)
+            else:
+                found = position_of(self.extreme, x, self.axis)
+            found = xp.expand_dims(found, self.axis) if self.keepdims else found
+            return x.shape[self.axis] - 1 - found if self.select_last_index else found
 
         return fold(search, x)
 
 
-class ArgMax(ArgExtreme, function="argmax"):
+class ArgMax(ArgExtreme, extreme="max"):
     """The index of the greatest element."""
 
 
-class ArgMin(ArgExtreme, function="argmin"):
+class ArgMin(ArgExtreme, extreme="min"):
     """The index of the least element."""
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...op import STRING, Array, OnnxNode, Op, TensorType, Value
+from ...values import narrow
 from ..common import is_float, magnitude, widened
 from ..spatial import root
 from .base import MlOp, as_table, find, merge_attributes
@@ -24,7 +25,7 @@ __all__ = [
 def _by_feature(name: str, values: tuple[float, ...] | np.ndarray, x: Array) -> Array:
     if len(values) != 1 and x.shape[-1:] != (len(values),):
         raise ValueError(f"{name} must have one value, or one for each feature; got {len(values)}")
-    return jnp.asarray(values, x.dtype)
+    return jnp.asarray(narrow(np.asarray(values)), x.dtype)
 
 
 class Scaler(MlOp):
@@ -66,7 +67,8 @@ class Imputer(MlOp):
         return cls(node.attributes["imputed"], node.attributes.get(f"replaced_value_{kind}", 0))
 
     def apply(self, x: Array) -> Array:
-        is_missing = jnp.isnan(x) if math.isnan(self.replaced) else x == self.replaced
+        replaced = narrow(np.asarray(self.replaced)).item()
+        is_missing = jnp.isnan(x) if math.isnan(replaced) else x == replaced
         return jnp.where(is_missing, _by_feature("imputed", self.imputed, x), x)
 
 

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...op import Array, Value
+from ..common import position_of
 from .base import TRANSFORMS, Classifier, MlOp, PostTransform, matrix, product, with_first_class
 
 __all__ = ["LinearClassifier", "LinearRegressor"]
@@ -52,6 +53,6 @@ class LinearClassifier(Classifier):
     def classify(self, x: Value) -> tuple[Array, Array]:
         scores = _affine(x, self._weights, self.intercepts)
         if scores.shape[1] == len(self.labels):
-            return scores.argmax(1), TRANSFORMS[self.post_transform](scores)
+            return position_of("max", scores, 1), TRANSFORMS[self.post_transform](scores)
         both = with_first_class(scores, self.post_transform, is_probability=True)
         return (scores[:, 0] > 0).astype(int), both

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from ...op import Array, Value
+from ..common import position_of
 from .base import (
     TRANSFORMS,
     Classifier,
@@ -96,7 +97,7 @@ class SVMClassifier(Classifier):
         classes, transform = len(self.labels), TRANSFORMS[self.post_transform]
         if not sum(self.vectors_per_class):
             scores = product(x, self.coefficients.reshape(classes, -1)) + self.rho[0]
-            return scores.argmax(1), transform(scores)
+            return position_of("max", scores, 1), transform(scores)
         first, second = np.triu_indices(classes, 1)
         owners = np.repeat(np.arange(classes), self.vectors_per_class)
         # A vector has a coefficient against each class but its own.
@@ -106,7 +107,8 @@ class SVMClassifier(Classifier):
         vectors = matrix("support_vectors", self.support_vectors, len(owners))
         contests = product(_kernels(x, vectors, self.kernel_type, self.kernel_params), weights)
         contests += jnp.asarray(self.rho, contests.dtype)
-        chosen = jax.nn.one_hot(jnp.where(contests > 0, first, second), classes).sum(1).argmax(1)
+        votes = jax.nn.one_hot(jnp.where(contests > 0, first, second), classes).sum(1)
+        chosen = position_of("max", votes, 1)
         if self.prob_a:
             slope, shift = (jnp.asarray(v, contests.dtype) for v in (self.prob_a, self.prob_b))
             wins = jnp.clip(jax.nn.sigmoid(-(slope * contests + shift)), 1e-7, 1 - 1e-7)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from ...op import Array, OnnxNode, Op, Value
+from ..common import position_of
 from .base import TRANSFORMS, Classifier, MlOp, PostTransform, as_rows, find, with_first_class
 from .forest import MEMBER, Forest, require_lengths
 
@@ -132,7 +133,7 @@ class TreeEnsembleClassifier(_Trees, Classifier):
         scores: Any = self._forest.scores(as_rows(x))
         scores += np.array(self.base_values[: self._forest.targets] or 0, scores.dtype)
         if self._forest.targets == len(self.labels):
-            return scores.argmax(1), TRANSFORMS[self.post_transform](scores)
+            return position_of("max", scores, 1), TRANSFORMS[self.post_transform](scores)
         is_probability = self.post_transform in ("NONE", "PROBIT") and self.vote_weights.min() >= 0
         chosen = scores[:, 0] > (0.5 if is_probability else 0)
         return chosen.astype(int), with_first_class(scores, self.post_transform, is_probability)
