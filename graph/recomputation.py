@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
+import collections
+import copy
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -13,6 +15,7 @@ import numpy as np
 
 from .evaluation import Evaluation
 from .tensor import Edge
+from .values import Value
 
 if TYPE_CHECKING:
     from .ir import Node
@@ -21,6 +24,11 @@ if TYPE_CHECKING:
 _BUDGETS = 2.0 ** -np.arange(0, 10, 0.5)
 # Stands for a size that `jax.export` keeps symbolic.
 _TYPICAL_SIZE = 256
+# Planning is quadratic in the places to cut at. The best plan for n steps has about √n cuts.
+_MAX_CANDIDATES = 1024
+
+#: For each step, the bytes and the last reader of each of its results.
+Steps = Sequence[Sequence[tuple[int, int]]]
 
 
 def run_in_blocks(evaluation: Evaluation, start: int) -> int:
@@ -48,10 +56,8 @@ def _run_block(evaluation: Evaluation, start: int, stop: int) -> int:
 
     def block() -> list[Any]:
         nonlocal leaves, structure
-        inner = _fork(evaluation)
+        inner, values, updates = _fork(evaluation)
         end = inner.run(start, stop)
-        values = {e: x for e, x in inner.values.items() if e not in evaluation.values}
-        updates = {n: x for n, x in inner.updates.items() if x is not evaluation.updates.get(n)}
         results = end, evaluation.schedule.still_needed(values, end), updates
         leaves, structure = jax.tree.flatten(results)
         return list(filter(_is_traced, leaves))
@@ -63,9 +69,14 @@ def _run_block(evaluation: Evaluation, start: int, stop: int) -> int:
     return end
 
 
-def _fork(evaluation: Evaluation) -> Evaluation:
-    values, updates = dict(evaluation.values), dict(evaluation.updates)
-    return dataclasses.replace(evaluation, values=values, updates=updates)
+def _fork(evaluation: Evaluation) -> tuple[Evaluation, dict[Edge, Value], dict[str, jax.Array]]:
+    """An evaluation that goes on from this one, and the dicts that take its values and updates."""
+    values: dict[Edge, Value] = {}
+    updates: dict[str, jax.Array] = {}
+    inner = copy.copy(evaluation)
+    inner.values = collections.ChainMap(values, evaluation.values)
+    inner.updates = collections.ChainMap(updates, evaluation.updates)
+    return inner, values, updates
 
 
 def _is_traced(value: Any) -> bool:
@@ -95,12 +106,12 @@ def named_blocks(steps: Sequence[Node], pattern: re.Pattern[str]) -> list[range]
     return blocks
 
 
-def _measure(evaluation: Evaluation, start: int) -> list[list[tuple[int, int]]]:
-    """For each step that can be traced, the bytes and the last reader of each of its results."""
+def _measure(evaluation: Evaluation, start: int) -> Steps:
+    """The steps that can be traced, from `start` on."""
     schedule, results = evaluation.schedule, []
 
     def trace() -> None:
-        inner = _fork(evaluation)
+        inner, _, _ = _fork(evaluation)
         for node in schedule.steps[start : inner.run(start)]:
             edges = [Edge(node.index, i) for i in range(node.num_outputs)]
             read = [edge for edge in edges if edge in schedule.last_use]
@@ -117,8 +128,37 @@ def _bytes(value: Any) -> int:
     )
 
 
-def cheapest_cuts(steps: Sequence[Sequence[tuple[int, int]]]) -> list[int]:
-    """The steps to cut before, given the bytes and the last reader of each step's results.
+def cheapest_cuts(steps: Steps) -> list[int]:
+    """The steps to cut before. This takes time linear in their number."""
+    if len(steps) <= _MAX_CANDIDATES:
+        return _planned_cuts(steps)
+    bounds = _candidates(steps)
+    group_of = np.searchsorted(bounds, np.arange(len(steps) + 1), side="right") - 1
+    groups = [
+        [(size, int(group_of[min(reader, len(steps))])) for x in steps[a:b] for size, reader in x]
+        for a, b in itertools.pairwise(bounds)
+    ]
+    return [bounds[cut] for cut in _planned_cuts(groups)]
+
+
+def _candidates(steps: Steps) -> list[int]:
+    """Both ends, and where the fewest bytes are live in each of some short runs of steps."""
+    count = len(steps)
+    made, freed = np.zeros(count), np.zeros(count + 1)
+    for step, results in enumerate(steps):
+        for size, last_reader in results:
+            made[step] += size
+            freed[min(last_reader, count)] += size
+    live_after = np.cumsum(made - freed[:-1])
+    # A run has few steps and makes few bytes.
+    progress = np.cumsum(1 / count + made / max(made.sum(), 1)) / 2
+    starts = np.unique(np.floor(progress * _MAX_CANDIDATES), return_index=True)[1].tolist()
+    runs = itertools.pairwise([*starts, count])
+    return sorted({0, count, *(a + 1 + int(live_after[a:b].argmin()) for a, b in runs)})
+
+
+def _planned_cuts(steps: Steps) -> list[int]:
+    """The best steps to cut before.
 
     The backward pass holds what crosses the cuts, and all that one block makes (Chen et al. 2016,
     "Training Deep Nets with Sublinear Memory Cost"). For each limit on the second, dynamic

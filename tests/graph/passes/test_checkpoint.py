@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from graph import checkpoint, ops
+from graph import checkpoint, ops, recomputation
 from graph.recomputation import cheapest_cuts, named_blocks
 from tests.graph.helpers import graph_of, normal, random_weights
 from tests.graph.passes.models import decoder, kept_bytes, resnet, step
@@ -85,6 +85,20 @@ def test_cuts_are_where_few_bytes_are_live():
     bounds = [0, *cheapest_cuts([[(1, i + 1)] for i in range(400)]), 400]
     assert len(bounds) + max(b - a for a, b in itertools.pairwise(bounds)) <= 45
     assert cheapest_cuts([]) == []
+
+
+def test_a_long_graph_is_planned_on_few_candidates_and_nearly_as_well(monkeypatch):
+    steps = []
+    for start in range(0, 30_000, 3):
+        steps += [[(1, start + 3)], [(8, start + 2)], [(8, start + 3)]]
+    sizes, plan = [], recomputation._planned_cuts
+    monkeypatch.setattr(recomputation, "_planned_cuts", lambda x: sizes.append(len(x)) or plan(x))
+    cuts = cheapest_cuts(steps)
+    assert sizes[0] < 1100
+    assert {cut % 3 for cut in cuts} == {1}
+    # Each cut keeps 1 byte and each three steps make 17, so the least possible is 2√170000.
+    longest = max(b - a for a, b in itertools.pairwise([0, *cuts, len(steps)]))
+    assert len(cuts) + 17 * longest / 3 < 1.15 * 2 * 170_000**0.5
 
 
 def test_bad_arguments():
