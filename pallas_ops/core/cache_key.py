@@ -23,9 +23,9 @@ def keyed_by(function: Callable[[Tree], object], operands: Tree) -> Tree:
     leaves, tree = jax.tree.flatten(operands)
 
     def body(*leaves: Array) -> list[Array]:
-        return jax.tree.leaves(function(tree.unflatten(leaves)))
+        return jax.tree.leaves(function(jax.tree.unflatten(tree, leaves)))
 
-    return tree.unflatten(_keyed.bind(*leaves, body=body))
+    return jax.tree.unflatten(tree, _keyed.bind(*leaves, body=body))
 
 
 def _lower(

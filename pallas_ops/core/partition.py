@@ -276,7 +276,7 @@ def _partitioned_by_the_compiler(
     def split(mesh: Any, operands: Any, results: Any) -> Any:
         leaves, tree = jax.tree.flatten(operands[0])
         mesh, leaves = with_named_shardings(mesh, leaves)
-        layout = _Layout(mesh, signature, tree.unflatten(leaves))
+        layout = _Layout(mesh, signature, jax.tree.unflatten(tree, leaves))
 
         def run(operands: Any) -> Any:
             # This is traced while compiling. The caller's mesh would put shardings in its types.

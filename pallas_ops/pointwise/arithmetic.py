@@ -60,13 +60,22 @@ _pow = with_slopes(
 )
 
 
+def _pow_of_integers(a: Array, b: Array) -> Array:
+    """By squaring, over every bit of `b`. `jnp.power` reads six, and so has `0 ** 64` as 1."""
+    power = jnp.where((b < 0) & (abs(a) != 1), jnp.zeros_like(a), jnp.ones_like(a))
+    for _ in range(jnp.iinfo(b.dtype).max.bit_length()):
+        power, a, b = jnp.where(b & 1 != 0, power * a, power), a * a, b >> 1
+    return power
+
+
 def pow(a: ArrayLike, b: ArrayLike, *, implementation: Implementation | None = None) -> Array:
     """`a ** b`, as `jnp.power`. A Python `int` exponent is computed by multiplication."""
     (base, exponent), dtype = promote("pow", {"a": a, "b": b})
     if type(b) is not int:
         if not is_float(jnp.result_type(b)):
             exponent = b  # Promotion to a half type would round a weak 257 to an even 256.
-        return apply("pow", Rounded(_pow, dtype), base, exponent, implementation=implementation)
+        formula = Rounded(_pow if is_float(dtype) else _pow_of_integers, dtype)
+        return apply("pow", formula, base, exponent, implementation=implementation)
     if b < 0 and not is_float(dtype):
         raise ValueError(f"pow: b is {b}, but a has dtype {dtype}, which has no negative powers.")
     return apply("pow", Rounded(lax.integer_pow, dtype, (b,)), base, implementation=implementation)

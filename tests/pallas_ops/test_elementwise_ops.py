@@ -95,7 +95,7 @@ def test_no_activation_gives_nan_for_a_finite_input(dtype, implementation):
 def _integer_samples(case, dtype):
     xs = samples(dtype, case.arity)
     if case.name == "pow" and case.arity == 2:
-        xs[1] %= 64  # `jnp.power` reads no further, since every longer power overflows.
+        xs[1] %= 64  # NumPy refuses a negative one.
     return xs
 
 
@@ -213,6 +213,14 @@ def test_signed_zeros_and_exact_remainders(implementation):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive_in("interpret", "reference")
+@pytest.mark.parametrize("dtype", [np.int8, np.int32])
+@pytest.mark.slow_in("interpret", "mosaic_gpu")
+def test_integer_powers_past_63_and_below_0(dtype, implementation):
+    a, b = (x.ravel() for x in np.meshgrid(dtype([-3, -1, 0, 1, 2, 3]), dtype([64, 127, -1, -2])))
+    fractions = np.where(abs(a) == 1, a ** (b % 2), dtype(0))  # Cut to 0, as PyTorch cuts them.
+    np.testing.assert_array_equal(pallas_ops.pow(a, b), np.where(b < 0, fractions, a ** abs(b)))
+
+
 def test_pow_at_zero_and_with_integer_exponents(implementation):
     gradient = jax.jit(jax.grad(lambda a, b: pallas_ops.pow(a, b).sum()))
     np.testing.assert_array_equal(gradient(np.zeros(3, np.float32), np.arange(3)), [0, 1, 0])

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,16 @@ from jax import Array
 
 from .cudnn_call import Problem, cudnn_attention
 from .scores import Scoring, dense_attention
+
+
+class Trial(NamedTuple):
+    """What decides whether cuDNN can run a problem."""
+
+    device: jax.Device
+    dtype: np.dtype
+    size: int
+    has_window: bool
+    has_lengths: bool
 
 
 def attend(
@@ -28,13 +39,13 @@ def attend(
     plain = _without_idle_windows(scoring, query.shape[2], key.shape[2])
     has_window, has_lengths = plain.left_window is not None, plain.key_lengths is not None
     refused = _refused_option(query, key, value, plain)
-    trial = device, query.dtype, query.shape[3], has_window, has_lengths
+    trial = Trial(device, query.dtype, query.shape[3], has_window, has_lengths)
     if not is_insisted_on:
-        if refused or not _suits(query, key, plain, device) or not _works(*trial):
+        if refused or not _suits(query, key, plain, device) or not _works(trial):
             return xla_form(query, key, value, scoring)
     elif refused:
         raise ValueError(f"cudnn=True takes no {refused}")
-    elif failure := _failure(*trial):
+    elif failure := _failure(trial):
         raise ValueError(
             "cudnn=True needs cuDNN, an NVIDIA GPU of sm_80 or later and a half type, but a trial "
             f"in {query.dtype} on {device!r} failed ({failure}); leave cudnn out to use XLA here"
@@ -48,12 +59,12 @@ def _without_idle_windows(scoring: Scoring, queries: int, keys: int) -> Scoring:
     if not isinstance(queries, int) or not isinstance(keys, int):
         return scoring
     is_fixed = isinstance(scoring.offset, int)
-    reaches = {
-        "left_window": queries - 1 + (scoring.offset if is_fixed else keys),
-        "right_window": keys - 1 + (0 if is_fixed else queries),
-    }
-    idle = [name for name, reach in reaches.items() if (getattr(scoring, name) or 0) >= reach]
-    return dataclasses.replace(scoring, **dict.fromkeys(idle))
+    left, right = scoring.left_window, scoring.right_window
+    if left is not None and left >= queries - 1 + (scoring.offset if is_fixed else keys):
+        left = None
+    if right is not None and right >= keys - 1 + (0 if is_fixed else queries):
+        right = None
+    return dataclasses.replace(scoring, left_window=left, right_window=right)
 
 
 def _suits(query: Array, key: Array, scoring: Scoring, device: jax.Device) -> bool:
@@ -100,32 +111,31 @@ def _refused_option(query: Array, key: Array, value: Array, scoring: Scoring) ->
 
 
 @functools.cache
-def _works(*trial: object) -> bool:
-    if failure := _failure(*trial):
+def _works(trial: Trial) -> bool:
+    if failure := _failure(trial):
         warnings.warn(f"Attention uses XLA, because cuDNN can't be used: {failure}", stacklevel=1)
     return not failure
 
 
 @functools.cache
-def _failure(*trial: object) -> str | None:
+def _failure(trial: Trial) -> str | None:
     """Why a small problem of this kind goes wrong, if it does.
 
     A missing or old cuDNN shows only when the program is compiled, too late to choose another form.
     """
     # A new thread is outside the caller's trace and mesh.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        error = pool.submit(lambda: _try(*trial)).exception()
+        error = pool.submit(_try, trial).exception()
     if error is None:
         return None
     return (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
 
 
-def _try(
-    device: jax.Device, dtype: np.dtype, size: int, has_window: bool, has_lengths: bool
-) -> None:
+def _try(trial: Trial) -> None:
+    device, dtype, size, has_window, has_lengths = trial
     window = 16 if has_window else None
     problem = Problem(dense_attention, None, True, window, has_lengths, is_insisted_on=True)
-    rng, lengths = np.random.default_rng(0), np.int32([40])
+    rng, lengths = np.random.default_rng(0), np.array([40], np.int32)
     operands = [rng.normal(size=(1, heads, 64, size)).astype(dtype) for heads in (2, 1, 1)]
 
     @jax.jit

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_ops import Implementation
 from pallas_ops.core.rowwise import Backend, RowOp, resolve
 
 from .primitives import Function, library_call, linear_call
@@ -138,7 +139,7 @@ _BACKWARD = _row_op(_cudnn_backward, _xla_backward, [*_INPUTS, *_SAVED, _QUERIES
 
 
 @jax.jit(static_argnums=(0, 1, 2))
-def _run(is_forward: bool, problem: Problem, form: str, *operands: Array) -> list[Array]:
+def _run(is_forward: bool, problem: Problem, form: Implementation, *operands: Array) -> list[Array]:
     op, backend = _FORWARD if is_forward else _BACKWARD, resolve("attention", form)
     return op(backend, *operands, rank=2, problem=problem)
 

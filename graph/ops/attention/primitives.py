@@ -1,6 +1,5 @@
 """Two things that a library call needs, to stand in for a formula, and that JAX doesn't offer."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -26,14 +25,20 @@ def library_call(on_cuda: Function, portable: Function, *operands: Array) -> Seq
 
 
 def _lower_portably(
-    context: mlir.LoweringRuleContext, *operands: object, on_cuda: Function, portable: Function
-) -> object:
+    context: mlir.LoweringRuleContext,
+    *operands: mlir.ir.Value,
+    on_cuda: Function,
+    portable: Function,
+) -> Sequence[mlir.ir.Value]:
     return mlir.lower_fun(portable)(context, *operands)
 
 
 def _lower_for_cuda(
-    context: mlir.LoweringRuleContext, *operands: object, on_cuda: Function, portable: Function
-) -> object:
+    context: mlir.LoweringRuleContext,
+    *operands: mlir.ir.Value,
+    on_cuda: Function,
+    portable: Function,
+) -> Sequence[mlir.ir.Value]:
     is_export = context.module_context.lowering_parameters.for_export
     return mlir.lower_fun(portable if is_export else on_cuda)(context, *operands)
 
@@ -64,9 +69,10 @@ def _run(*operands: Array, function: Callable[..., Array], **_: object) -> Array
     return function(*operands)
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Array], **params: Function) -> object:
-    tangents = [ad.instantiate_zeros(x) for x in tangents]
-    return jax.jvp(functools.partial(_run, **params), list(primals), tangents)
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], function: Callable[..., Array], **_: object
+) -> tuple[Array, Array]:
+    return jax.jvp(function, list(primals), [ad.instantiate_zeros(x) for x in tangents])
 
 
 def _transpose(
