@@ -13,8 +13,9 @@ from .adapters import LowRankUpdate
 from .arithmetic import Add, Div, Mul
 from .casts import Cast
 from .common import is_float, is_integer
-from .cross_entropy import CrossEntropy, LinearCrossEntropy
+from .cross_entropy import LinearCrossEntropy
 from .idioms import Idiom, Scaling, Step, require
+from .onnx_losses import ClassLoss
 from .softmax import LogSoftmax
 from .structure import Slice, Transpose
 
@@ -30,13 +31,14 @@ class HeadLoss(Idiom):
             logits.absorb(step, context)
         labels, *options = loss.operands[1:]
         settings = loss.op.settings()
-        is_onnx = not isinstance(loss.op, CrossEntropy)
-        if is_onnx:  # Its classes are on axis 1, and its one optional input is their weights.
-            settings = {name: settings[name] for name in ("reduction", "ignore_index")}
-            options = [None, *options]
+        is_onnx = isinstance(loss.op, ClassLoss)
         require(logits.axis == (1 if is_onnx else len(logits.shape) - 1))
         hidden = logits.hidden.squeeze(logits.axis)
         require(np.shape(labels) == hidden.shape[:-1] and is_integer(labels))
+        if isinstance(loss.op, ClassLoss):  # Its one optional input is the classes' weights.
+            settings = {name: settings[name] for name in ("reduction", "ignore_index")}
+            weights = to_device(options[0]) if options and options[0] is not None else None
+            options = [None, weights, None, None, loss.op.denominator(to_device(labels), weights)]
         if logits.scaling != Scaling():
             require(settings.get("logit_scale", 1) == 1 and not settings.get("softcap"))
             settings |= {"logit_scale": logits.scaling.scale, "softcap": logits.scaling.outer}

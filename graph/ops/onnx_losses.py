@@ -30,21 +30,32 @@ class ClassLoss(OnnxOp):
             raise TypeError(f"labels must be integers, got {labels.dtype}")
         require_shape("weights", weights, scores.shape[1:2])
 
+    def factors(self, labels: Array, weights: Array | None) -> tuple[Array, Array]:
+        """Whether each label is kept, and its weight, which is 0 if it isn't."""
+        kept = jnp.ones(labels.shape, bool)
+        limits = jnp.iinfo(labels.dtype)
+        if self.ignore_index is not None and limits.min <= self.ignore_index <= limits.max:
+            kept = labels != self.ignore_index
+        weight = 1 if weights is None else widened(weights)[labels.astype(int)]
+        return kept, jnp.where(kept, weight, 0)
+
+    def denominator(self, labels: Array, weights: Array | None) -> Array | None:
+        """For `pallas_ops`, whose own mean refuses the negative weights that ONNX allows."""
+        if weights is None or self.reduction != "mean":
+            return None
+        return self.factors(labels, weights)[1].sum()
+
 
 class NegativeLogLikelihoodLoss(ClassLoss):
     """Minus the log-probability of each label."""
 
     def apply(self, log_probs: Array, labels: Array, weights: Fixed | None = None) -> Array:
         self.check(log_probs, labels, weights)
-        kept = jnp.ones(labels.shape, bool)
-        limits = jnp.iinfo(labels.dtype)
-        if self.ignore_index is not None and limits.min <= self.ignore_index <= limits.max:
-            kept = labels != self.ignore_index
+        kept, factors = self.factors(labels, weights)
         # A negative label is moved past the end, where it reads NaN and not another class.
         classes = jnp.where(labels < 0, log_probs.shape[1], labels.astype(int))
         picked = widened(jnp.take_along_axis(log_probs, classes[:, None], axis=1)[:, 0])
-        weight = 1 if weights is None else weights[classes]
-        factors = jnp.where(kept, weight, 0).astype(picked.dtype)
+        factors = factors.astype(picked.dtype)
         losses = factors * jnp.where(kept, -picked, 0)
         if self.reduction != "none":
             total = factors.sum() if self.reduction == "mean" else 1
@@ -74,5 +85,6 @@ class SoftmaxCrossEntropyLoss(ClassLoss, CountsOutputs):
             reduction=self.reduction,
             ignore_index=self.ignore_index,
             class_weights=weights,
+            denominator=self.denominator(labels, weights),
             implementation=context.implementation,
         ).astype(scores.dtype)

@@ -1,6 +1,7 @@
 """The backward rule of every loss: which passes give the gradients, and when they run."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from .sources import Heads, Logits, Loss
 def evaluate(
     loss: Loss, source: Logits | Heads, inputs: Sequence[Any], targets: Targets, *, summed: bool
 ) -> tuple[Any, Any]:
-    """The objective's values, for each row or `summed`, and its figures for logging."""
+    """The objective's values, for each row or `summed`, and its auxiliary results for each row."""
     function = _evaluate.fun if loss.backend.name == "reference" else _evaluate
     axes = varying_axes((inputs, targets))
     inputs, varying = vary_over(axes, (tuple(inputs), targets._replace(shared=None)))
@@ -35,14 +36,20 @@ def same_on_each_device(loss: Loss, results: Any) -> Any:
     """
     if not loss.axis_name:
         return results
-    return jax.tree.map(
-        lambda x: (lax.pmean if is_float(x.dtype) else lax.pmax)(x, loss.axis_name), results
-    )
+
+    def same(x: Array) -> Array:
+        if is_float(x.dtype):
+            return lax.pmean(x, loss.axis_name)
+        # Not `pmax`, which has no rule for the tangent that even an integer result is given.
+        first = jnp.where(lax.axis_index(loss.axis_name) == 0, x, jnp.zeros_like(x))
+        return lax.psum(first, loss.axis_name).astype(x.dtype)
+
+    return jax.tree.map(same, results)
 
 
 def _values(loss: Loss, summed: bool, stats: Any, targets: Targets) -> tuple[Any, Any]:
-    values, figures = loss.objective.values(stats, targets)
-    return vary_alike((values.sum() if summed else values, lax.stop_gradient(figures)))
+    values, aux = loss.objective.values(stats, targets)
+    return vary_alike((values.sum() if summed else values, aux))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
@@ -89,24 +96,27 @@ def _forward(loss: Loss, source: Any, summed: bool, inputs: Any, targets: Target
 
 def _backward(loss: Loss, source: Any, summed: bool, saved: Any, cotangents: Any) -> Any:
     (flags, inputs, targets, stats, early), devices = saved, lax.axis_size(loss.axis_name)
-    values, pullback = jax.vjp(lambda *xs: _values(loss, summed, *xs)[0], stats, targets)
+    shares = jax.tree.leaves(cotangents)
+    is_used = [not isinstance(x, SymbolicZero) and is_float(x.dtype) for x in shares]
 
-    def whole(value: Array, share: Any) -> Array:
-        """Each device has a share of the cotangent, and needs all of it for its own classes."""
-        return jnp.zeros_like(value) if isinstance(share, SymbolicZero) else share * devices
+    def used_results(stats: Any, targets: Targets) -> list[Array]:
+        """A result that is only logged may have an infinite slope, which 0 would not cancel."""
+        results = jax.tree.leaves(_values(loss, summed, stats, targets))
+        return list(itertools.compress(results, is_used))
 
-    cotangent = jax.tree.map(whole, values, cotangents[0])
-    d_stats, d_targets = jax.tree.map(_unless_integer, pullback(cotangent))
+    # Each device has a share of the cotangent, and needs all of it for its own classes.
+    wholes = [share * devices for share in itertools.compress(shares, is_used)]
+    _, pullback = jax.vjp(used_results, stats, targets)
+    d_stats, d_targets = jax.tree.map(_unless_integer, pullback(wholes))
     d_targets = loss.objective.pullback(inputs, targets, stats, d_stats, d_targets)
     by_row, shared = jax.tree.map(lambda x: x / devices, (d_targets.by_row, d_targets.shared))
 
     dtypes = _wanted(inputs, load_flags(flags))
     wanted, tree = jax.tree.flatten(dtypes)
     gradients = None
-    if _is_early(loss, source, summed, inputs, dtypes):
-        gradients = jax.tree.unflatten(
-            tree, map(functools.partial(_scale, cotangent), early, wanted)
-        )
+    # The forward pass's gradients are those of the loss alone, without its auxiliary results.
+    if _is_early(loss, source, summed, inputs, dtypes) and is_used[0] and len(wholes) == 1:
+        gradients = jax.tree.unflatten(tree, map(functools.partial(_scale, *wholes), early, wanted))
     elif wanted:
         gradients = source.backward(loss, inputs, targets, stats, d_stats, dtypes=dtypes)
     d_inputs = _sharded_like(inputs[0], gradients), *[None] * (len(inputs) - 1)

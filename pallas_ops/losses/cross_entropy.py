@@ -12,20 +12,17 @@ from ..core.dispatch import always_jit
 from ..core.operands import as_array, compute_type, is_float
 from ..core.partition import sharded_as
 from . import autodiff
+from .batch import Batch, own_classes, read_batch, to_targets
 from .objective import CrossEntropy, CrossEntropyStats, Targets
 from .options import (
-    Batch,
     LossOptions,
     Reduction,
     check_reduction,
     divide,
     float_operand,
-    own_classes,
-    read_batch,
     read_loss,
     reduce_rows,
     scalar_operand,
-    to_targets,
 )
 from .sources import Logits, Loss
 
@@ -77,12 +74,16 @@ def cross_entropy(
             the z-loss, and the mean divides by `Σ u`.
         reduction: "mean", "sum" or "none".
         denominator: Replaces the mean's own, for gradient accumulation. 0 gives a mean of 0.
-        return_stats: Also return each row's `lse`, `entropy` and `argmax`.
+        return_stats: Also return each row's `lse`, `entropy` and `argmax`. The first two are
+            differentiable.
         ignore_index: Rows with this label are dropped. The default is -100.
         loss_start, loss_end: Only positions in `[loss_start, loss_end)` of the last axis of
             `labels` are kept. Each is an int or has one entry a sequence, and may be traced.
-        token_weights: `u`, a constant for each row. A row of weight 0 is dropped.
-        class_weights: `w`, a constant for each class.
+            Neither may be negative.
+        token_weights: `u`, with the axes of `labels`, of which any may have size 1. A row of
+            weight 0 is dropped. A mean with no `denominator` refuses negative weights.
+        class_weights: `w`, for each class. Both kinds of weight are differentiable, except `w`
+            under `label_smoothing` of integer labels, where that is an error.
         label_smoothing: `ε`.
         z_loss: `λ`.
         logit_scale: Multiplies the logits, before the cap.
@@ -99,8 +100,9 @@ def cross_entropy(
     """
     op = "cross_entropy"
     check_reduction(op, reduction, denominator)
-    loss, logits, batch = _read(op, logits, labels, options, return_stats)
-    denominator = scalar_operand(op, "denominator", denominator, batch.token_weights.dtype)
+    is_own_mean = reduction == "mean" and denominator is None
+    loss, logits, batch = _read(op, logits, labels, options, return_stats, is_own_mean)
+    denominator = scalar_operand(op, "denominator", denominator, compute_type(logits.dtype))
     value, stats = _cross_entropy(loss, reduction, logits, batch, denominator)
     return (value, stats) if return_stats else value
 
@@ -119,13 +121,18 @@ def cross_entropy_and_grad(
         [[-0.5, 0.5]]
     """
     op = "cross_entropy_and_grad"
-    loss, logits, batch = _read(op, logits, labels, options, stats=False)
-    dtype = batch.token_weights.dtype
+    loss, logits, batch = _read(op, logits, labels, options, stats=False, is_own_mean=False)
+    dtype = compute_type(logits.dtype)
     return _cross_entropy_and_grad(loss, logits, batch, scalar_operand(op, "scale", scale, dtype))
 
 
 def _read(
-    op: str, logits: ArrayLike, labels: ArrayLike, options: LossOptions, stats: bool
+    op: str,
+    logits: ArrayLike,
+    labels: ArrayLike,
+    options: LossOptions,
+    stats: bool,
+    is_own_mean: bool,
 ) -> tuple[Loss, Array, Batch]:
     loss = read_loss(op, options, stats=stats)
     array = float_operand(op, "logits", logits, "classes")
@@ -138,17 +145,26 @@ def _read(
                 "a token weight of 0."
             )
         labels, probabilities = jnp.zeros(array.shape[:-1], jnp.int32), jnp.asarray(labels)
-    batch = read_batch(loss, options, labels, source=source, vocab=array.shape[-1], dtype=dtype)
-    return loss, array, batch._replace(probabilities=probabilities)
+    batch = read_batch(
+        loss,
+        options,
+        labels,
+        probabilities,
+        source=source,
+        vocab=array.shape[-1],
+        dtype=dtype,
+        is_own_mean=is_own_mean,
+    )
+    return loss, array, batch
 
 
 def _targets(loss: Loss, batch: Batch, logits: Array) -> tuple[Loss, Targets, Array]:
     """`to_targets`, with the objective and the weights that soft labels need."""
     vocab, objective = logits.shape[-1], cast(CrossEntropy, loss.objective)
+    dtype = compute_type(logits.dtype)
     if (weights := batch.probabilities) is None:
-        return loss, *to_targets(loss, batch, logits, vocab)
-    targets, count = to_targets(loss, batch._replace(class_weights=None), logits, vocab)
-    dtype = targets.by_row.token.dtype
+        return loss, *to_targets(loss, batch, logits, vocab, dtype)
+    targets, count = to_targets(loss, batch._replace(class_weights=None), logits, vocab, dtype)
     weights = sharded_as(logits, weights)
     if smoothing := objective.label_smoothing:
         present = (logits != -jnp.inf).astype(dtype)
@@ -169,7 +185,8 @@ def _cross_entropy(
 ) -> tuple[Array, Any]:
     loss, targets, count = _targets(loss, batch, logits)
     losses, stats = autodiff.evaluate(loss, Logits(), [logits], targets, summed=False)
-    return reduce_rows(losses, reduction, count if denominator is None else denominator), stats
+    value = reduce_rows(losses, reduction, count if denominator is None else denominator)
+    return value, targets.by_row.mask(stats)
 
 
 @functools.partial(always_jit, static_argnums=0)

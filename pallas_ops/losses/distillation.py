@@ -23,6 +23,7 @@ from .options import (
     constant,
     divide,
     float_operand,
+    inverse_temperature,
     like_rows,
     not_ignored,
     read_axis_name,
@@ -35,6 +36,7 @@ from .options import (
     reduce_rows,
     scalar_operand,
     whole_vocabulary,
+    without_gradient,
 )
 from .sources import Heads, Logits, Loss
 from .statistics import DROPPED, ELSEWHERE, Softmax
@@ -224,19 +226,6 @@ def _read_batch(
     )
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _without_gradient(op: str, name: str, value: Array) -> Array:
-    return value
-
-
-@_without_gradient.defjvp
-def _refuse_gradient(op: str, name: str, *_: Any) -> Any:
-    raise TypeError(
-        f"{op}: {name} is being differentiated, but has no gradient. If that is meant, pass it "
-        "through jax.lax.stop_gradient."
-    )
-
-
 @functools.partial(always_jit, static_argnums=(0, 1, 2))
 def _distill(
     loss: Loss,
@@ -249,7 +238,7 @@ def _distill(
     def by_row(name: str, value: Array | None) -> Any:
         if value is None:
             return None
-        return jnp.where(kept, like_rows(rows, _without_gradient(loss.backend.op, name, value)), 1)
+        return jnp.where(kept, like_rows(rows, without_gradient(loss.backend.op, name, value)), 1)
 
     rows, dtype = jax.tree.leaves(student)[0], batch.temperature.dtype
     labels = like_rows(rows, batch.labels)
@@ -257,7 +246,7 @@ def _distill(
     temperature = by_row("temperature", batch.temperature)
     factors = Factors(
         token=jnp.where(labels == ELSEWHERE, jnp.nan, kept.astype(dtype)),
-        inverse_temperature=jnp.where(temperature > 0, 1 / temperature, jnp.nan),
+        inverse_temperature=inverse_temperature(temperature),
         label=by_row("label_weight", batch.label_weight),
     )
     divisor = kept.sum(dtype=dtype) if batch.denominator is None else batch.denominator
@@ -272,6 +261,4 @@ def _distill(
     if reduction == "sum":
         return evaluate(factors, True)
     # Dividing first leaves the usual cotangent a constant 1, which costs no pass and no rounding.
-    fixed = lax.stop_gradient(divisor)
-    total = evaluate(factors._replace(token=divide(factors.token, fixed)), True)
-    return total if batch.denominator is None else divide(total, divide(divisor, fixed))
+    return evaluate(factors._replace(token=divide(factors.token, divisor)), True)

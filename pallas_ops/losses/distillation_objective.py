@@ -16,7 +16,7 @@ from ..xla.cross_entropy import MIN_VOCAB
 from .divergence import Divergence, Factors, Pair, Stats, Sums, each, tie
 from .objective import Objective, Targets
 from .rows import fill_dropped, first_class, own_columns
-from .statistics import DROPPED, AcrossDevices, Reducer, widen
+from .statistics import DROPPED, AcrossDevices, Reducer, non_negative, widen
 
 # The plain formulas. What a dropped row holds reaches no result or derivative.
 
@@ -74,7 +74,10 @@ class Distillation(Objective):
     divergence: Divergence
 
     def values(self, stats: Stats, targets: Targets) -> tuple[Array, None]:
-        return jnp.where(targets.labels != DROPPED, targets.by_row.token * stats.loss, 0), None
+        factors, losses = targets.by_row, non_negative(stats.loss)
+        if factors.label is not None:
+            losses = jnp.where(factors.label < 0, stats.loss, losses)
+        return jnp.where(targets.labels != DROPPED, factors.token * losses, 0), None
 
     def forward(
         self, backend: Backend, logits: Sequence[Array], targets: Targets, axis_name: MeshAxes

@@ -10,20 +10,18 @@ from jax.typing import ArrayLike, DTypeLike
 from ..core.dispatch import always_jit
 from ..core.operands import compute_type
 from . import autodiff
+from .batch import Batch, read_batch, to_targets
 from .head import Head
 from .head_options import read_chunk_size, read_head
 from .objective import CrossEntropyStats
 from .options import (
-    Batch,
     LossOptions,
     Reduction,
     check_reduction,
     divide,
-    read_batch,
     read_loss,
     reduce_rows,
     scalar_operand,
-    to_targets,
 )
 from .sources import Heads, Loss
 
@@ -106,7 +104,10 @@ def linear_cross_entropy(
     source = Heads((products,), read_chunk_size(op, chunk_size))
     rows, vocab = ("hidden", head.hidden.shape), head.weight.shape[products.class_axis]
     dtype = compute_type(products.logits_dtype)
-    batch = read_batch(loss, options, labels, source=rows, vocab=vocab, dtype=dtype)
+    is_own_mean = reduction == "mean" and denominator is None
+    batch = read_batch(
+        loss, options, labels, source=rows, vocab=vocab, dtype=dtype, is_own_mean=is_own_mean
+    )
     denominator = scalar_operand(op, "denominator", denominator, dtype)
     value, stats = _linear_cross_entropy(loss, source, reduction, head, batch, denominator)
     return (value, stats) if return_stats else value
@@ -121,23 +122,19 @@ def _linear_cross_entropy(
     batch: Batch,
     denominator: Array | None,
 ) -> tuple[Array, Any]:
-    vocab = head.weight.shape[source.products[0].class_axis]
-    targets, count = to_targets(loss, batch, head.hidden, vocab)
+    [products] = source.products
+    vocab, dtype = head.weight.shape[products.class_axis], compute_type(products.logits_dtype)
+    targets, count = to_targets(loss, batch, head, vocab, dtype)
     weights, divisor = targets.by_row, count if denominator is None else denominator
 
     def evaluate(token_weights: Array, summed: bool) -> tuple[Array, Any]:
         weighted = targets._replace(by_row=weights._replace(token=token_weights))
-        return autodiff.evaluate(loss, source, [head], weighted, summed=summed)
+        losses, stats = autodiff.evaluate(loss, source, [head], weighted, summed=summed)
+        return losses, weights.mask(stats)
 
     if reduction == "none" or source.has_float16(head):
         # Small weights wait for the cotangent, which in float16 holds the loss scale.
         losses, stats = evaluate(jnp.where(jnp.isnan(weights.token), weights.token, 1), False)
-        return reduce_rows(weights.token * losses, reduction, divisor), stats
+        return reduce_rows(weights.weigh(losses), reduction, divisor), stats
     # Dividing first leaves the usual cotangent a constant 1, which costs no pass and no rounding.
-    fixed = lax.stop_gradient(divisor)
-    total, stats = evaluate(
-        weights.token if reduction == "sum" else divide(weights.token, fixed), True
-    )
-    if denominator is None:
-        return total, stats
-    return divide(total, divide(denominator, fixed)), stats  # Gives the denominator its gradient.
+    return evaluate(weights.token if reduction == "sum" else divide(weights.token, divisor), True)

@@ -122,7 +122,8 @@ def linear_token_loss(
             scalar, and may close over traced values, which get their gradients.
         extras: Arrays, or pytrees of them, that have an entry a row or are scalars.
         has_aux: Whether `objective` returns `(loss, aux)`. This function then does too, with the
-            `aux` of every row: 0 in a dropped one, and with no gradient.
+            `aux` of every row, which is 0 in a dropped one. Differentiating it takes three more
+            products.
 
     The other arguments are those of `linear_log_probs`.
 
@@ -210,7 +211,7 @@ def _read_extra(op: str, position: int, extra: Any, rows: tuple[int, ...]) -> An
     def read(leaf: Any) -> Array:
         array = jnp.asarray(as_array(op, f"extras[{position}]", leaf))
         leading = array.shape[: len(rows)]
-        options.check_broadcasts(op, f"extras[{position}]", leading, rows, exact_rank=True)
+        options.check_broadcasts(op, f"extras[{position}]", leading, rows)
         return jnp.broadcast_to(array, rows + array.shape[len(rows) :])
 
     def is_array(x: Any) -> bool:
@@ -263,8 +264,7 @@ def _evaluate(loss: Loss, source: Any, inputs: Any, batch: _Batch) -> tuple[Any,
         several = labels
         labels = jnp.where((several == DROPPED).all(axis=-1), jnp.int32(DROPPED), ELSEWHERE)
     if temperature is not None:
-        temperature = fill_dropped(labels, temperature, 1)
-        inverse = 1 / jnp.where(temperature > 0, temperature, jnp.nan)
+        inverse = options.inverse_temperature(fill_dropped(labels, temperature, 1))
     targets = Targets(labels, TokenInputs(inverse, several, extras), shared=batch.shared)
     summed = isinstance(loss.objective, TokenLoss)
     return autodiff.evaluate(loss, source, [inputs], targets, summed=summed)

@@ -11,7 +11,7 @@ from jax import Array
 from ..core.dispatch import Backend
 from ..core.partition import MeshAxes
 from . import rows
-from .statistics import DROPPED, Cotangent, RowStats, Softmax, times, widen
+from .statistics import DROPPED, Cotangent, RowStats, Softmax, non_negative, times, widen
 
 
 class Targets(NamedTuple):
@@ -42,7 +42,7 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def values(self, stats: Any, targets: Targets) -> tuple[Any, Any]:
-        """Each row's results, which JAX differentiates, and its figures for logging."""
+        """Each row's results, and its auxiliary ones. JAX differentiates both."""
 
     @abc.abstractmethod
     def forward(
@@ -70,7 +70,7 @@ class Objective(abc.ABC):
 
 
 class CrossEntropyStats(NamedTuple):
-    """Figures for logging, one a row, of the scaled and capped logits. They carry no gradient.
+    """Each row's statistics of its scaled and capped logits. The floats are differentiable.
 
     A dropped row has 0, 0 and -1. A row with a NaN has NaN, NaN and -1.
     """
@@ -85,6 +85,17 @@ class RowWeights(NamedTuple):
 
     token: Any  # 0 for a dropped row, and NaN for a label out of range.
     label: Any = None  # The class weight of the label.
+
+    def weigh(self, losses: Array) -> Array:
+        """A weight of 0 cancels an infinite loss too."""
+        return self.token * jnp.where((self.token == 0) & ~jnp.isfinite(losses), 0, losses)
+
+    def mask(self, stats: CrossEntropyStats | None) -> CrossEntropyStats | None:
+        """`stats`, with those of a dropped row wherever the weight is 0."""
+        if stats is None:
+            return None
+        pairs = zip(stats, (0, 0, -1), strict=True)
+        return CrossEntropyStats(*(jnp.where(self.token == 0, fill, x) for x, fill in pairs))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,21 +114,23 @@ class CrossEntropy(Objective):
         losses = jnp.where(kept, self._loss(stats, targets.by_row), 0)
         if not softmax.argmax:
             return losses, None
+        argmax = jnp.where(jnp.isnan(stats.sum_exp), -1, stats.argmax)
         return losses, CrossEntropyStats(
-            lse=jnp.where(kept, softmax.logsumexp(stats), 0),
-            entropy=jnp.where(kept, softmax.row_entropy(stats), 0),
-            argmax=jnp.where(kept & ~jnp.isnan(stats.sum_exp), stats.argmax, -1),
+            softmax.logsumexp(stats), softmax.row_entropy(stats), argmax
         )
 
     def _loss(self, row: RowStats, weights: RowWeights) -> Array:
         log_sum, gain, smoothing = jnp.log(row.sum_exp), self.softmax.gain, self.label_smoothing
-        loss = times(weights.label, log_sum + times(gain, row.max - row.label_score))
+        loss = times(weights.label, non_negative(log_sum + times(gain, row.max - row.label_score)))
         if smoothing:
-            uniform = self._averaged(row, row.total_weight * log_sum + times(gain, row.sum_margin))
+            total = row.total_weight * log_sum + times(gain, row.sum_margin)
+            # With negative weights it may be truly negative, so only a rounding error is removed.
+            size = abs(row.total_weight) * (abs(log_sum) + 1)
+            uniform = self._averaged(row, non_negative(total, 8 * jnp.finfo(size.dtype).eps * size))
             loss = smoothing * uniform + ((1 - smoothing) * loss if smoothing < 1 else 0)
         if self.z_loss:
             loss += self.z_loss * jnp.square(self.softmax.logsumexp(row))
-        return weights.token * loss
+        return weights.weigh(loss)
 
     def _averaged(self, row: RowStats, total: Array) -> Array:
         return total if self.softmax.soft_labels else total / row.count

@@ -1,9 +1,10 @@
-"""Checks the arguments that the losses share, and reduces them to a label and weights a row."""
+"""Checks the arguments that the losses share."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, get_args
+from typing import Any, Literal, NoReturn, TypeAlias, TypedDict, get_args
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +16,12 @@ from jax.typing import ArrayLike
 from ..core.dispatch import Implementation, resolve
 from ..core.operands import FLOATS, INTEGERS, as_array, is_python_number
 from ..core.partition import MeshAxes, mesh_axes
-from .objective import CrossEntropy, RowWeights, Targets
-from .rows import fill_dropped, first_class, own_columns
+from .objective import CrossEntropy
 from .sources import Loss
 from .statistics import DROPPED, ELSEWHERE, Softmax
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
+Values: TypeAlias = Array | np.ndarray  # On the host, if they can be read there.
 MAX_VOCAB = 2**31 - 2**16  # Columns are int32, and a tile may reach past the last one.
 POSITIVE = "a finite number above 0", lambda x: 0 < x < math.inf
 
@@ -39,15 +40,6 @@ class LossOptions(TypedDict, total=False):
     softcap: float | None
     vocab_axis_name: Hashable | None
     implementation: Implementation | None
-
-
-class Batch(NamedTuple):
-    """The traced arguments of a cross-entropy, once they are checked."""
-
-    labels: Array  # As in `Targets`.
-    token_weights: Array  # Of the labels' rank, or a scalar 1 if none are given.
-    class_weights: Array | None
-    probabilities: Array | None = None  # Soft labels.
 
 
 def float_operand(op: str, name: str, value: ArrayLike, last_axis: str | None = None) -> Array:
@@ -98,8 +90,7 @@ def reduce_rows(losses: Array, reduction: Reduction, denominator: Array) -> Arra
 def read_by_row(op: str, name: str, value: Any, rows: tuple[int, ...]) -> Any:
     """A scalar, or an array with an entry a row. On the host, if it can be read there."""
     array = on_host(as_array(op, name, value))
-    # One entry a sequence would otherwise broadcast along the wrong axis, if the sizes allowed.
-    check_broadcasts(op, name, array.shape, rows, exact_rank=True)
+    check_broadcasts(op, name, array.shape, rows)
     is_traced = isinstance(array, jax.Array) or any(map(jax.export.is_symbolic_dim, rows))
     return (jnp if is_traced else np).broadcast_to(array, rows)
 
@@ -124,6 +115,11 @@ def read_temperature(
     elif np.ndim(temperature) == 0 and not isinstance(temperature, jax.core.Tracer):
         constant(op, "temperature", temperature, *POSITIVE)
     return jnp.asarray(array, dtype)
+
+
+def inverse_temperature(temperature: Array) -> Array:
+    """NaN for one that `read_temperature` would refuse, had it not been traced."""
+    return 1 / jnp.where((temperature > 0) & (temperature < jnp.inf), temperature, jnp.nan)
 
 
 def read_softcap(op: str, softcap: Any, name: str = "softcap") -> float | None:
@@ -180,57 +176,20 @@ def read_labels(op: str, labels: ArrayLike, name: str, shape: tuple[int, ...]) -
     return codes
 
 
-def read_batch(
-    loss: Loss,
-    options: LossOptions,
-    labels: ArrayLike,
-    *,
-    source: tuple[str, tuple[int, ...]],
-    vocab: int,
-    dtype: Any,
-) -> Batch:
-    """`source` is the name and shape of the operand that has a row for each label."""
-    op = loss.backend.op
-    codes = read_labels(op, labels, *source)
-    whole_vocab = whole_vocabulary(op, vocab, loss.axis_name)
-    kept = not_ignored(op, codes, options.get("ignore_index", -100))
-    if (start := options.get("loss_start")) is not None:
-        kept = kept & _from_position(op, "loss_start", start, codes.shape)
-    if (end := options.get("loss_end")) is not None:
-        if isinstance(end, int) and end < 0:
-            raise ValueError(
-                f"{op}: loss_end is {end}, but positions count from the start of a sequence. "
-                "To leave out the last one, pass the length less 1."
-            )
-        kept = kept & ~_from_position(op, "loss_end", end, codes.shape)
-    weights: Any = 1
-    if (token_weights := options.get("token_weights")) is not None:
-        weights = on_host(as_array(op, "token_weights", token_weights))
-        check_broadcasts(op, "token_weights", weights.shape, codes.shape)
-        weights = _with_rank(weights, codes.ndim)
-        kept = kept & weights.astype(bool)
-        weights = weights.astype(dtype)
-
-    table = options.get("class_weights")
-    if table is not None:
-        table = jnp.asarray(as_array(op, "class_weights", table), dtype)
-        if table.shape not in ((vocab,), (whole_vocab,)):
-            raise ValueError(
-                f"{op}: class_weights has shape {table.shape}, but needs ({whole_vocab},)."
-            )
-    return Batch(read_columns(op, codes, kept, whole_vocab), jnp.asarray(weights, dtype), table)
-
-
 def whole_vocabulary(op: str, vocab: int, axis_name: MeshAxes) -> int:
     if not 1 <= (whole := vocab * lax.axis_size(axis_name)) <= MAX_VOCAB:
         raise ValueError(f"{op}: there are {whole} classes, but must be 1 to {MAX_VOCAB}.")
     return whole
 
 
+def in_range(labels: Values, vocab: int) -> Values:
+    largest = min(vocab - 1, jnp.iinfo(labels.dtype).max)
+    return (labels >= 0) & (labels <= labels.dtype.type(largest))
+
+
 def read_columns(op: str, labels: Any, kept: Any, vocab: int) -> Array:
     """Labels as int32 columns, DROPPED, or ELSEWHERE if out of range and not known to be."""
-    largest = min(vocab - 1, jnp.iinfo(labels.dtype).max)
-    valid = (labels >= 0) & (labels <= labels.dtype.type(largest))
+    valid = in_range(labels, vocab)
     if not isinstance(wrong := kept & ~valid, jax.Array) and wrong.any():
         where = tuple(map(int, np.argwhere(wrong)[0]))
         raise ValueError(
@@ -251,41 +210,6 @@ def like_rows(source: Array, tree: Any) -> Any:
     return jax.reshard(tree, NamedSharding(mesh, rows))
 
 
-def own_classes(class_weights: Array, vocab: int, axis_name: MeshAxes) -> Array:
-    """The weights of this device's `vocab` classes, as constants."""
-    table = lax.stop_gradient(class_weights)
-    if table.size == vocab:
-        return table
-    return lax.dynamic_slice_in_dim(table, first_class(vocab, axis_name), vocab)
-
-
-def to_targets(loss: Loss, batch: Batch, source: Array, vocab: int) -> tuple[Targets, Array]:
-    """The targets for the rows of `source`, and the denominator of their mean."""
-    given = jnp.broadcast_to(lax.stop_gradient(batch.token_weights), batch.labels.shape)
-    labels, given = like_rows(source, (batch.labels, given))
-    weights = RowWeights(fill_dropped(labels, jnp.where(labels == ELSEWHERE, jnp.nan, given), 0))
-    shares = fill_dropped(labels, given, 0)
-    if batch.class_weights is None:
-        is_weighted = batch.token_weights.ndim == labels.ndim  # A count needs no array of ones.
-        count = shares.sum() if is_weighted else (labels != DROPPED).sum().astype(given.dtype)
-        return Targets(labels, weights), count
-    table = own_classes(batch.class_weights, vocab, loss.axis_name)
-    columns = own_columns(labels, first_class(vocab, loss.axis_name), vocab)
-    rows, classes = jax.typeof(columns).sharding, jax.typeof(table).sharding
-    mesh = classes.mesh if rows.mesh.empty else rows.mesh
-    sharding = NamedSharding(mesh, rows.spec) if mesh.explicit_axes else None
-    found = jnp.where(columns >= 0, table.at[columns].get(mode="clip", out_sharding=sharding), 0)
-    found = lax.psum(found, loss.axis_name)
-    # A label out of range counts, so that a mean of such rows alone is NaN and not 0.
-    shares *= jnp.where(labels == ELSEWHERE, 1, found)
-    by_class = table if loss.objective.softmax.smoothing else None  # type: ignore[attr-defined]
-    return Targets(labels, weights._replace(label=found), by_class), shares.sum()
-
-
-def _with_rank(array: Any, rank: int) -> Any:
-    return array.reshape((1,) * (rank - array.ndim) + array.shape)
-
-
 def on_host(array: Any) -> Any:
     """A NumPy array if the values can be read now, so that they can be checked."""
     if isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", True):
@@ -302,22 +226,23 @@ def not_ignored(op: str, labels: Any, ignore_index: int | None) -> Any:
     return labels != labels.dtype.type(ignore_index)
 
 
-def _from_position(op: str, name: str, bound: Any, shape: tuple[int, ...]) -> Any:
-    """Whether each position in a sequence is at `bound` or past it."""
-    bound = on_host(as_array(op, name, bound, INTEGERS))
-    if not shape:
-        raise ValueError(f"{op}: {name} needs labels with a sequence axis, but they are a scalar.")
-    check_broadcasts(op, name, bound.shape, shape[:-1])
-    largest = bound.dtype.type(min(jnp.iinfo(np.int32).max, jnp.iinfo(bound.dtype).max))
-    bound = _with_rank(bound.clip(0, largest).astype(np.int32)[..., None], len(shape))
-    xp = jnp if jax.export.is_symbolic_dim(shape[-1]) else np
-    return _with_rank(xp.arange(shape[-1], dtype=np.int32), len(shape)) >= bound
+def check_broadcasts(op: str, name: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    """Requires a scalar, or all the axes: with fewer, it is ambiguous which are meant."""
+    pairs = zip(shape, wanted, strict=False)
+    if len(shape) not in (0, len(wanted)) or any(size not in (1, full) for size, full in pairs):
+        hint = " Give it an axis of size 1 wherever it repeats." if len(shape) < len(wanted) else ""
+        raise ValueError(f"{op}: {name} has shape {shape}, but this call needs {wanted}.{hint}")
 
 
-def check_broadcasts(
-    op: str, name: str, shape: tuple[int, ...], wanted: tuple[int, ...], exact_rank: bool = False
-) -> None:
-    pairs = zip(reversed(shape), reversed(wanted), strict=False)
-    is_rank = len(shape) in (0, len(wanted)) if exact_rank else len(shape) <= len(wanted)
-    if not is_rank or any(size not in (1, full) for size, full in pairs):
-        raise ValueError(f"{op}: {name} has shape {shape}, but this call needs {wanted}.")
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def without_gradient(op: str, name: str, value: Array) -> Array:
+    """`value`, which it is an error to differentiate."""
+    return value
+
+
+@without_gradient.defjvp
+def _refuse_gradient(op: str, name: str, *_: object) -> NoReturn:
+    raise TypeError(
+        f"{op}: {name} is being differentiated, but has no gradient. If that is meant, pass it "
+        "through jax.lax.stop_gradient."
+    )

@@ -10,6 +10,7 @@ lose no precision.
 """
 
 import dataclasses
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -69,9 +70,8 @@ class Cotangent(NamedTuple):
 
     @classmethod
     def of(cls, stats: RowStats, d_stats: RowStats) -> "Cotangent":
-        return cls(
-            stats.max, stats.label_score, d_stats.sum_exp, d_stats.label_score, d_stats.sum_margin
-        )
+        slopes = d_stats.sum_exp, d_stats.label_score, d_stats.sum_margin
+        return cls(stats.max, stats.label_score, *slopes, d_stats.sum_exp_margin)
 
 
 class Reducer:
@@ -127,6 +127,12 @@ def widen(values: Array, dtype: DTypeLike | None = None) -> Array:
     if wide.dtype.itemsize <= values.dtype.itemsize:
         return wide
     return lax.reduce_precision(wide, jnp.finfo(wide.dtype).nexp, jnp.finfo(values.dtype).nmant)
+
+
+def non_negative(values: Array, error: Array | float = math.inf) -> Array:
+    """0 for values that rounding, by up to `error`, has put below it. Their gradient stays."""
+    is_rounded = (values < 0) & (values > -error)
+    return values - lax.stop_gradient(jnp.where(is_rounded, values, 0))
 
 
 def _choose(condition: Array, value: Any, otherwise: Any, dtype: DTypeLike) -> Array:
@@ -284,7 +290,8 @@ class Softmax:
         return times(self.gain, times(self.inverse_temperature, row.max)) + jnp.log(row.sum_exp)
 
     def row_entropy(self, row: RowStats) -> Array:
-        return jnp.log(row.sum_exp) + times(self.gain, row.sum_exp_margin) / row.sum_exp
+        mean_margin = times(self.gain, row.sum_exp_margin) / row.sum_exp
+        return non_negative(jnp.log(row.sum_exp) + mean_margin)
 
     def d_inverse_temperature(self, row: RowStats, d_row: RowStats) -> Array:
         """The part of its gradient that comes through the sums."""

@@ -13,7 +13,17 @@ from ..core.operands import is_float
 from ..core.partition import MeshAxes, vary_over, varying_axes
 from . import rows
 from .objective import Objective, Targets
-from .statistics import DROPPED, ELSEWHERE, Cotangent, Reducer, RowStats, Softmax, times, widen
+from .statistics import (
+    DROPPED,
+    ELSEWHERE,
+    Cotangent,
+    Reducer,
+    RowStats,
+    Softmax,
+    non_negative,
+    times,
+    widen,
+)
 
 
 class Token(NamedTuple):
@@ -64,7 +74,7 @@ class LogProbs(Objective):
             absent = score == -jnp.inf
             fixed = shifted * lax.stop_gradient(inverse)
             shifted = jnp.where(absent, fixed, jnp.where(absent, 0, shifted) * inverse)
-        log_prob = times(softmax.gain, shifted) - log_sum
+        log_prob = 0 - non_negative(log_sum - times(softmax.gain, shifted))  # Not -0.
         log_prob *= jnp.where(labels == ELSEWHERE, jnp.nan, jnp.ones_like(log_prob))
         entropy = softmax.row_entropy(stats) if softmax.entropy else jnp.zeros_like(stats.max)
         token = Token(rows.fill_dropped(labels, log_prob, 0), entropy, softmax.logsumexp(stats))
@@ -116,8 +126,8 @@ class LogProbs(Objective):
         first: Any,
     ) -> Array:
         operands, cotangent = self._operands(logits, targets), Cotangent.of(stats, d_stats)
-        if self.softmax.entropy:
-            cotangent = cotangent._replace(d_sum_exp_margin=d_stats.sum_exp_margin)
+        if not self.softmax.entropy:  # A temperature has this statistic, but no result reads it.
+            cotangent = cotangent._replace(d_sum_exp_margin=None)
         if self.one_label:
             return rows.backward(backend, *operands, cotangent, softmax=self.softmax, first=first)
         zeros = jnp.zeros_like(stats.max)
@@ -136,9 +146,13 @@ class LogProbs(Objective):
         self, backend: Backend, logits: Sequence[Array], targets: Targets, axis_name: MeshAxes
     ) -> tuple[RowStats, Array]:
         stats = self.forward(backend, logits, targets, axis_name)
-        d_stats = jax.grad(lambda stats: self.values(stats, targets)[0].sum())(stats)
+        d_stats = jax.grad(self._total)(stats, targets)
         first = rows.first_class(logits[0].shape[1], axis_name)
         return stats, self.backward(backend, logits, targets, stats, d_stats, first)
+
+    def _total(self, stats: RowStats, targets: Targets) -> Array:
+        """The sum of the results, in a loop where devices can't wait for each other."""
+        return self.token(stats, targets).log_prob.sum()
 
 
 def _own_labels(targets: Targets, first: Any, vocab: int) -> Array:
@@ -165,17 +179,50 @@ class TokenLoss(LogProbs):
         return True
 
     def values(self, stats: RowStats, targets: Targets) -> tuple[Any, Any]:
+        labels, arguments = targets.labels, (self.token(stats, targets), targets.by_row.extras)
+        if not any(is_float(x.dtype) for x in targets.shared):
+            return self._evaluate(labels, rows.fill_dropped(labels, arguments, 0), targets.shared)
+        # The gradient of a shared value adds up every row's slope, and a cotangent of 0 doesn't
+        # cancel an infinite one. Only at a kept row is the objective known to be regular.
+        arguments, is_any_kept = _copy_a_kept_row(labels, arguments)
+        shared = [
+            jnp.where(is_any_kept, x, lax.stop_gradient(x)) if is_float(x.dtype) else x
+            for x in targets.shared
+        ]
+        return self._evaluate(labels, arguments, shared)
+
+    def _total(self, stats: RowStats, targets: Targets) -> Array:
+        arguments = self.token(stats, targets), targets.by_row.extras
+        return self._evaluate(targets.labels, arguments, targets.shared)[0].sum()
+
+    def _evaluate(
+        self, labels: Array, arguments: tuple[Token, Any], shared: Sequence[Array]
+    ) -> tuple[Array, Any]:
         def evaluate(*leaves: Array) -> Any:
-            return self.results.unflatten(jax.core.eval_jaxpr(self.jaxpr, targets.shared, *leaves))
+            return self.results.unflatten(jax.core.eval_jaxpr(self.jaxpr, shared, *leaves))
 
-        def ordinary(tree: Any, value: float) -> Any:
-            """A dropped row gets values at which no usual function is singular."""
-            fill = lambda x: rows.fill_dropped(targets.labels, x, value if is_float(x.dtype) else 1)  # noqa: E731
-            return jax.tree.map(fill, tree)
-
-        log_prob, *others = self.token(stats, targets)
-        leaves = ordinary(log_prob, -0.7), ordinary((others, targets.by_row.extras), 0.3)
-        for _ in range(targets.labels.ndim):
+        for _ in range(labels.ndim):
             evaluate = jax.vmap(evaluate)
-        loss, aux = evaluate(*jax.tree.leaves(leaves))
-        return rows.fill_dropped(targets.labels, (loss.astype(log_prob.dtype), aux), 0)
+        loss, aux = evaluate(*jax.tree.leaves(arguments))
+        return rows.fill_dropped(labels, (loss.astype(arguments[0].log_prob.dtype), aux), 0)
+
+
+def _copy_a_kept_row(labels: Array, tree: rows.Tree) -> tuple[rows.Tree, Array]:
+    """`tree` with constants from the first kept row in its dropped rows, and whether there is one.
+
+    Inside `shard_map`, that row may be another device's.
+    """
+    kept, devices = labels != DROPPED, tuple(sorted(varying_axes(labels)))
+    positions = jnp.arange(labels.size, dtype=jnp.int32).reshape(labels.shape)
+    is_first = positions == jnp.where(kept, positions, labels.size).min(initial=labels.size)
+    device, nowhere = lax.axis_index(devices) if devices else 0, lax.axis_size(devices)
+    first_device = lax.pmin(jnp.where(kept.any(), device, nowhere), devices)
+    is_first &= device == first_device
+
+    def fill(x: Array) -> Array:
+        own_axes = range(labels.ndim, x.ndim)
+        chosen = jnp.where(jnp.expand_dims(is_first, own_axes), x, jnp.zeros((), x.dtype))
+        row = lax.stop_gradient(chosen).sum(tuple(range(labels.ndim)), keepdims=True)
+        return jnp.where(jnp.expand_dims(kept, own_axes), x, lax.psum(row, devices).astype(x.dtype))
+
+    return jax.tree.map(fill, tree), first_device < nowhere

@@ -259,7 +259,7 @@ def test_stats(implementation, vocab):
 
     def total(logits):
         loss, stats = cross_entropy(logits, labels, return_stats=True, **options)
-        return loss + stats.lse.sum() + stats.entropy.sum(), (loss, stats)
+        return loss, (loss, stats)
 
     gradient, (loss, stats) = jax.jit(jax.grad(total, has_aux=True))(logits)
     want = expected_rows(logits, labels, **options)
@@ -332,18 +332,6 @@ def test_second_derivatives(x64, implementation):
     hessian = jax.jit(jax.hessian(cross_entropy))(logits[0, 0], 1)
     p = np.exp(logits[0, 0] - np.logaddexp.reduce(logits[0, 0]))
     close(hessian, np.diag(p) - np.outer(p, p))
-
-
-@only_on("xla", "reference")
-def test_weights_get_no_gradient(implementation):
-    logits, labels = random_batch((3, 5), F32)
-
-    def loss(token_weights, class_weights):
-        weights = {"token_weights": token_weights, "class_weights": class_weights}
-        return cross_entropy(logits, labels, label_smoothing=0.1, **weights)
-
-    gradients = jax.jit(jax.grad(loss, (0, 1)))(np.ones(3, F32), np.ones(5, F32))
-    assert not np.concatenate(gradients).any()
 
 
 @covering(

@@ -107,6 +107,7 @@ def test_traced_values_out_of_range_give_nan_in_their_own_row():
     logits = np.zeros((3, 5), F32)
     run = jax.jit(lambda labels, t: log_probs(logits, labels, temperature=t))
     assert_close(run(np.array([5, 0, 0]), F32([1, -1, 1])), np.array([np.nan, np.nan, -np.log(5)]))
+    assert np.isnan(run(np.zeros(3, int), F32([1, np.inf, 0]))).tolist() == [False, True, True]
 
 
 @covering(

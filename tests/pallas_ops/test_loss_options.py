@@ -45,10 +45,43 @@ def test_a_new_window_compiles_nothing(loss):
     def windowed(start, end):
         return loss(LOGITS, LABELS, loss_start=start, loss_end=end, reduction="none")
 
-    for start, end in ([0, 2], 6), ([-3, 5], 99), ([4, 1], 3), ([0, 0], -1):
+    for start, end in ([0, 2], 6), ([3, 5], 99), ([4, 1], 3), ([0, 0], 0):
         want = expected_rows(LOGITS, LABELS, loss_start=start, loss_end=end)
         close(windowed(np.array(start), end), want.losses)
     assert windowed._cache_size() == 1
+
+
+@both_losses
+@pytest.mark.parametrize(
+    "bad", [{"loss_start": [0, -1]}, slow({"loss_end": [6, -1]}), {"token_weights": [[1], [-1]]}]
+)
+def test_a_traced_bad_value_makes_its_rows_nan(loss, bad):
+    labels = np.maximum(LABELS, 0)  # The weights then add up to 0.
+    step = jax.jit(jax.value_and_grad(lambda x, options: loss(x, labels, **options)))
+    value, gradient = step(LOGITS, {name: np.array(x) for name, x in bad.items()})
+    assert np.isnan(value) and np.isnan(gradient[1]).all() and np.isfinite(gradient[0]).all()
+
+
+@both_losses
+def test_signed_weights_need_a_sum_or_a_denominator(loss):
+    weights = {"token_weights": [[1.0], [-1.0]], "class_weights": [1, -2, 1, 1, 1.0]}
+    want = expected_rows(LOGITS, LABELS, **weights).losses.sum()
+    close(loss(LOGITS, LABELS, reduction="sum", **weights), want)
+    close(loss(LOGITS, LABELS, denominator=4, **weights), want / 4)
+    with pytest.raises(ValueError, match="token_weights holds -1"):  # Though the labels are traced.
+        jax.jit(functools.partial(loss, **weights))(LOGITS, LABELS)
+
+
+def test_a_dropped_row_may_have_a_negative_weight():
+    weights = np.where(LABELS < 0, -100.0, 1)
+    for loss in cross_entropy, jax.jit(cross_entropy):
+        close(loss(LOGITS, LABELS, token_weights=weights), cross_entropy(LOGITS, LABELS))
+
+
+def test_a_window_of_pairs_needs_both_axes():
+    logits, labels = random_batch((2, 2, 3, 5), np.float32)
+    with pytest.raises(ValueError, match=r"loss_start has shape \(2,\).* needs \(2, 2\)"):
+        cross_entropy(logits, labels, loss_start=[1, 2])
 
 
 def test_a_window_beyond_int32_is_not_wrapped():
@@ -102,6 +135,12 @@ def test_a_concrete_label_out_of_range_is_an_error(loss, label):
         ({"softcap": 0}, ValueError, "softcap is 0"),
         ({"ignore_index": 0.5}, TypeError, "ignore_index is 0.5"),
         ({"loss_end": -1}, ValueError, "loss_end is -1"),
+        ({"loss_end": np.int64(-1)}, ValueError, "loss_end is -1"),
+        ({"loss_start": -1}, ValueError, "loss_start is -1"),
+        ({"loss_start": jnp.array([2, -3])}, ValueError, "loss_start holds -3"),
+        ({"token_weights": [[1], [-1]]}, ValueError, "token_weights holds -1, but a mean"),
+        ({"class_weights": [1, 1, -0.5, 1, 1]}, ValueError, "class_weights holds -0.5"),
+        ({"token_weights": np.ones(6)}, ValueError, r"token_weights has shape \(6,\).*size 1"),
         ({"loss_start": 1.0}, TypeError, "loss_start has dtype float64"),
         ({"loss_end": [1, 2, 3]}, ValueError, r"loss_end has shape \(3,\).* needs \(2,\)"),
         ({"token_weights": np.ones(2)}, ValueError, r"token_weights has shape \(2,\)"),

@@ -142,6 +142,8 @@ HEADS = {
         z = Slice(e, start, far, last) next = Slice(labels, one, far, one)
         r = Reshape(z, rows) l = Reshape(next, flat) y = {LOSS}(r, l)""",
     "transposed": f"a = MatMul(h, w) z = Transpose<perm = [0, 2, 1]>(a) y = {LOSS}(z, labels)",
+    "signed weights": f"""a = MatMul(h, w) z = Transpose<perm = [0, 2, 1]>(a)
+        y = {LOSS}(z, labels, b)""",
     "soft cap": f"a = MatMul(h, w) c = Div(a, nine) d = Tanh(c) z = Mul(d, two) {FLATTENED}",
     "temperature": f"a = MatMul(h, w) c = Mul(a, two) d = Add(c, b) z = Div(d, t) {FLATTENED}",
     "log-softmax": """a = MatMul(h, w) z = LogSoftmax(a) r = Reshape(z, rows)
@@ -150,6 +152,8 @@ HEADS = {
 NOT_HEADS = {
     "classes reversed": f"a = MatMul(h, w) z = Slice(a, last, back, last, last) {FLATTENED}",
     "classes mixed": f"a = MatMul(h, w) z = Transpose<perm = [0, 2, 1]>(a) {FLATTENED}",
+    "signed weights, no head": f"""a = MatMul(h, w) c = Abs(a) z = Transpose<perm = [0, 2, 1]>(c)
+        y = {LOSS}(z, labels, b)""",
     "bias for each row": f"a = MatMul(h, w) c = ReduceSum(h, last) z = Add(a, c) {FLATTENED}",
 }
 
