@@ -1,4 +1,7 @@
-"""The fused losses, spelled out. The file holds all the logits."""
+"""The fused losses, spelled out. The file holds all the logits, in float32 or wider.
+
+A bad label, window, weight or temperature makes its row NaN, as a traced one does in `pallas_ops`.
+"""
 
 import math
 from typing import Any
@@ -27,23 +30,30 @@ def _cross_entropy(
     logits = _capped(w, logits if op.logit_scale == 1 else op.logit_scale * logits, op.softcap)
     shape = w.Shape(logits, end=-1)
     weights = w.Expand(w.like(1 if token_weights is None else token_weights, logits), shape)
+    is_own_mean = op.reduction == "mean" and denominator is None
+    if is_own_mean and token_weights is not None:
+        weights = w.Where(weights < 0, math.nan, weights)
+    weights = _in_window(w, weights, start, end)
     if op.ignore_index is not None and not is_soft:
         weights = w.Where(w.Equal(w.cast(labels, np.int64), op.ignore_index), 0, weights)
-    for bound, is_outside in ((start, w.Less), (end, w.GreaterOrEqual)):
-        if bound is not None:
-            positions = w.Range(0, w.Gather(shape, -1), 1)
-            weights = w.Where(is_outside(positions, w.Unsqueeze(bound, [-1])), 0, weights)
     dropped, absent = w.Equal(weights, 0), w.Equal(logits, -math.inf)
 
     losses, counts = -w.LogSoftmax(logits), weights
     if class_weights is not None:
-        losses *= (class_weights := w.like(class_weights, logits))
+        class_weights = w.like(class_weights, logits)
+        if is_own_mean and not is_soft:
+            class_weights = w.Where(class_weights < 0, math.nan, class_weights)
+        losses *= class_weights
     if is_soft:
-        rows = _row_sums(w, w.Where(absent, 0, w.like(labels, losses) * losses))
+        labels = w.like(labels, losses)
+        rows = _row_sums(w, labels * w.Where(absent & (labels <= 0), 0, losses))
     else:
         labels = w.Where(dropped, 0, w.cast(labels, np.int64))
-        rows = w.Squeeze(w.GatherElements(losses, w.Unsqueeze(labels, [-1]), axis=-1), [-1])
-        counts = weights if class_weights is None else weights * w.Gather(class_weights, labels)
+        rows = w.Squeeze(_at_labels(w, losses, w.Unsqueeze(labels, [-1])), [-1])
+        if class_weights is not None:
+            counts = weights * w.Reshape(
+                _at_labels(w, class_weights, w.Reshape(labels, [-1])), shape
+            )
     if op.label_smoothing:
         uniform = _row_sums(w, w.Where(absent, 0, losses)) / _row_sums(w, w.like(~absent, losses))
         rows = (1 - op.label_smoothing) * rows + op.label_smoothing * uniform
@@ -69,7 +79,7 @@ def _log_probs(
     columns = w.Reshape(labels, w.Concat(w.Shape(logs, end=-1), [-1], axis=0))
     kept = ~w.Equal(columns, -100)
     kept = kept if mask is None else kept & w.Unsqueeze(w.cast(mask, bool), [-1])
-    chosen = w.Where(kept, w.GatherElements(logs, w.Where(kept, columns, 0), axis=-1), 0)
+    chosen = w.Where(kept, _at_labels(w, logs, columns), 0)
     chosen = w.Reshape(chosen, w.Shape(labels))
     if not op.return_entropy:
         return chosen
@@ -104,6 +114,7 @@ def _distillation(
         parts = w.Unsqueeze(p + math.log(op.beta), [0]), w.Unsqueeze(q + math.log1p(-op.beta), [0])
         m = w.ReduceLogSumExp(w.Concat(*parts, axis=0), [0], keepdims=False)
         rows = op.beta * _expectation(w, p, p - m) + (1 - op.beta) * _expectation(w, q, q - m)
+    rows = w.Where(rows < 0, 0, rows)  # Only by rounding.
     kept = w.Expand(w.cast(True if mask is None else mask, bool), w.Shape(rows))
     if labels is not None:
         if op.ignore_index is not None:
@@ -131,8 +142,29 @@ def _linear_distillation(
 
 
 def _head(w: Writer, hidden: Value, weight: Any, bias: Any) -> Value:
-    logits = hidden @ w.Transpose(w.like(weight, hidden))
+    logits = w.widened(hidden) @ w.Transpose(w.widened(w.like(weight, hidden)))
     return logits if bias is None else logits + w.like(bias, logits)
+
+
+def _in_window(w: Writer, weights: Value, start: Value | None, end: Value | None) -> Value:
+    given = weights
+    for bound, is_outside in ((start, w.Less), (end, w.GreaterOrEqual)):
+        if bound is not None:
+            positions = w.Range(0, w.size(weights, -1), 1)
+            weights = w.Where(is_outside(positions, w.Unsqueeze(bound, [-1])), 0, weights)
+    for bound in start, end:
+        if bound is not None:
+            weights = w.Where(
+                (w.Unsqueeze(bound, [-1]) < 0) & ~w.Equal(given, 0), math.nan, weights
+            )
+    return weights
+
+
+def _at_labels(w: Writer, values: Value, labels: Value) -> Value:
+    """Gathers along the last axis. ONNX alone would count a negative label from the end."""
+    is_class = (labels >= 0) & (labels < w.size(values, -1))
+    chosen = w.GatherElements(values, w.Where(is_class, labels, 0), axis=-1)
+    return w.Where(is_class, chosen, math.nan)
 
 
 def _capped(w: Writer, logits: Value, softcap: float | None) -> Value:
@@ -145,7 +177,9 @@ def _capped(w: Writer, logits: Value, softcap: float | None) -> Value:
 def _log_softmax(w: Writer, logits: Value, softcap: float | None, temperature: Any) -> Value:
     logits = _capped(w, w.widened(logits), softcap)
     if temperature is not None:
-        logits /= w.Unsqueeze(w.like(temperature, logits), [-1])
+        temperature = w.like(temperature, logits)
+        is_valid = (temperature > 0) & (temperature < math.inf)
+        logits /= w.Unsqueeze(w.Where(is_valid, temperature, math.nan), [-1])
     return w.LogSoftmax(logits)
 
 
