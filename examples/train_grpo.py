@@ -19,6 +19,7 @@ from pallas_ops import Token, linear_log_probs, linear_token_loss
 DIGITS, LENGTH, WIDTH = 10, 4, 64  # A prompt and an answer each have LENGTH digits.
 PROMPTS, ANSWERS = 32, 8  # In a batch, and to each prompt.
 CLIP, KL_WEIGHT, ENTROPY_BONUS = 0.2, 0.01, 0.01
+MAX_LOG_RATIO = 20  # `exp` overflows at 89, and even a clipped token's gradient is then NaN.
 UPDATES = 2  # On each batch. From the second on, the policy is no longer the one that sampled.
 IS_ANSWER = jnp.arange(2 * LENGTH - 1)[None] >= LENGTH - 1  # Which positions predict a digit of it.
 
@@ -47,9 +48,9 @@ def rewards(tokens: Array) -> Array:
 
 def objective(token: Token, advantage: Array, old: Array, reference: Array) -> tuple[Array, Array]:
     """One token's loss, and its entropy to log. `old` and `reference` are log-probabilities."""
-    ratio = jnp.exp(token.log_prob - old)
+    ratio = jnp.exp(jnp.minimum(token.log_prob - old, MAX_LOG_RATIO))
     gain = jnp.minimum(ratio * advantage, ratio.clip(1 - CLIP, 1 + CLIP) * advantage)
-    log_ratio = reference - token.log_prob
+    log_ratio = jnp.minimum(reference - token.log_prob, MAX_LOG_RATIO)
     kl = jnp.expm1(log_ratio) - log_ratio
     loss = KL_WEIGHT * kl - gain - ENTROPY_BONUS * token.entropy
     return loss / (PROMPTS * ANSWERS * LENGTH), token.entropy
