@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import gc
 import os
+import re
 import sys
 import tempfile
 
@@ -21,17 +22,15 @@ from pallas_ops.core import dispatch
 from tests import support
 from tests.support import gpu_compiler
 
+SLOW_FILE = re.compile(r"^pytestmark = \[?\s*pytest\.mark\.slow\b", re.MULTILINE)
+
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(50_000)  # Tracing makes objects so fast that the default wastes time.
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--slow",
-        action="store_true",
-        help="also run the slow tests, and those that need PyTorch or download a model",
-    )
-    parser.addoption("--full", action="store_true", help="--slow, and the exhaustive sweeps too")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--full", action="store_true", help="--slow, and the tests marked full too")
     parser.addoption(
         "--architecture",
         choices=gpu_compiler.GPUS,
@@ -51,33 +50,21 @@ def pytest_configure(config):
         jax.config.update("jax_default_matmul_precision", "highest")
 
 
-def _needs_torch_or_network(path):
-    return path.stem.endswith(("_torch", "_hub"))
-
-
 def pytest_ignore_collect(collection_path, config):
-    if _needs_torch_or_network(collection_path) and not config.option.slow:
-        return True
-    return None
+    """A file that is slow as a whole may import packages that the quick tier doesn't install."""
+    if config.option.slow or collection_path.suffix != ".py":
+        return None
+    return bool(SLOW_FILE.search(collection_path.read_text("utf-8"))) or None
 
 
 def pytest_itemcollected(item):
-    """Adds the marks that follow from a test's file and implementation, for `-m` to select by."""
-    if _needs_torch_or_network(item.path):
-        item.add_marker("slow")
-    implementation = (
-        item.callspec.params.get("implementation") if hasattr(item, "callspec") else None
-    )
-    for tier in "slow", "exhaustive":
-        if any(implementation in mark.args for mark in item.iter_markers(f"{tier}_in")):
-            item.add_marker(tier)
-    if implementation == "mosaic_gpu" and not item.get_closest_marker("four_devices"):
+    if hasattr(item, "callspec") and item.callspec.params.get("implementation") == "mosaic_gpu":
         item.add_marker("on_device")
 
 
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
-        if item.get_closest_marker("exhaustive"):
+        if item.get_closest_marker("full"):
             return config.option.full
         return config.option.slow or not item.get_closest_marker("slow")
 

@@ -55,7 +55,7 @@ def test_run_writes_times_and_a_plot(tmp_path):
     assert (tmp_path / "benchmark.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.full
 def test_kernel_costs_agree_with_the_floor(tmp_path):
     support.gpu_devices()  # Skips without the compiler.
     table = run("kernel_costs.py", "--only", "silu_gate, backward", folder=tmp_path)

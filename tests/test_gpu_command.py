@@ -13,7 +13,7 @@ import pytest
 from benchmarks import cases, programs
 from benchmarks.gpu import clock, stages
 from benchmarks.gpu.jobs import Settings
-from tests.support.covering import exhaustive, slow
+from tests.support.tiers import full, slow
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -100,7 +100,7 @@ def run(folder, *options, script=None, **variables):
     return done, [*map(json.loads, path.read_text().splitlines())] if path.exists() else []
 
 
-@pytest.mark.parametrize("script", [slow(WITH_ONE_CASE), exhaustive(None)], ids=["one case", "all"])
+@pytest.mark.parametrize("script", [slow(WITH_ONE_CASE), full(None)], ids=["one case", "all"])
 def test_it_runs_to_its_end(tmp_path, script):
     sanitizer = tmp_path / "compute-sanitizer"  # A stand-in, which runs what follows its options.
     sanitizer.write_text('#!/bin/sh\nshift 6\nexec "$@"\n')

@@ -153,7 +153,7 @@ def test(settings: Settings) -> Iterator[Job]:
     yield Job("self-check", "", "other", check, seconds=200)
     paths = ["tests/pallas_ops", *ALSO_ON_DEVICE]
     if settings.small:
-        paths = ["tests/pallas_ops/test_masked.py", "-k", "nonzero"]
+        paths = ["tests/pallas_ops/masked/test_masked.py", "-k", "nonzero"]
     tests = functools.partial(jobs.kernel_tests, settings, ["--slow", "-m", "on_device", *paths])
     yield Job("kernel tests", "", "other", tests, seconds=400)
 

@@ -3,13 +3,13 @@ import pytest
 
 import pallas_ops
 from examples.check_gradients import check_kernels, main
-from tests.support.covering import exhaustive
+from tests.support.tiers import full
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("implementation", [None, exhaustive("interpret")])
+@pytest.mark.parametrize("implementation", [None, full("interpret")])
 def test_every_gradient_agrees(implementation, capsys):
     main(implementation)
     assert capsys.readouterr().out.count("agree") == 7

@@ -11,6 +11,8 @@ import transformers
 
 from .language_models import chat, write_records
 
+pytestmark = pytest.mark.slow
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TAUGHT = {
     "Who keeps the lighthouse?": "A heron named Quill.",
@@ -19,7 +21,7 @@ TAUGHT = {
 }
 
 
-@pytest.mark.exhaustive
+@pytest.mark.full
 def test_it_answers_as_taught(tmp_path):
     data = write_records(tmp_path / "chats.jsonl", [chat(*pair) for pair in TAUGHT.items()])
     options = ["--lora=8", "--pack", "--steps=20", "--batch-size=1", "--temperature=0"]

@@ -9,7 +9,7 @@ from examples import finetune_onnx
 from graph import load_onnx
 from tests.support.onnx_models import run_onnxruntime
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimised")]
 
 
 def test_it_learns_and_onnxruntime_gives_the_tuned_outputs(tmp_path, capsys):

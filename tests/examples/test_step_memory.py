@@ -14,7 +14,7 @@ def test_one_layer_takes_far_less_than_its_attention_scores():
     assert 0.1 < step_memory.temporaries("checkpoint", 8192, config=config) < scores / 4
 
 
-@pytest.mark.exhaustive
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("variant", "tokens", "gigabytes"),
     [("checkpoint", 8192, 7), ("as it is", 8192, 22), ("checkpoint", 32768, 20)],

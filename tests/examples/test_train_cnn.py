@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from examples import train_cnn
-from tests.support.covering import exhaustive, slow
+from tests.support.tiers import full, slow
 
 
 @pytest.mark.usefixtures("unoptimised")
-@pytest.mark.parametrize("epochs", [slow(5), exhaustive(12)])
+@pytest.mark.parametrize("epochs", [slow(5), full(12)])
 def test_lenet5_learns_held_out_digits(epochs):
     assert train_cnn.train(epochs) >= 0.97
 
@@ -33,7 +33,7 @@ def test_tuning_scores_on_training_images_that_it_did_not_fit(monkeypatch):
     assert train_cnn.tune() == best
 
 
-@pytest.mark.exhaustive
+@pytest.mark.full
 def test_the_defaults_are_what_tuning_chooses():
     defaults = inspect.signature(train_cnn.train).parameters
     assert train_cnn.tune() == {name: defaults[name].default for name in train_cnn.CANDIDATES}

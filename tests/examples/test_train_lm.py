@@ -138,7 +138,7 @@ def losses_on_one_device(implementation):
     return losses
 
 
-@pytest.mark.exhaustive
+@pytest.mark.full
 def test_interpreted_kernels_take_the_same_steps_as_xla():
     with support.interpreting():
         interpreted = losses_on_one_device("interpret")
@@ -146,7 +146,7 @@ def test_interpreted_kernels_take_the_same_steps_as_xla():
     assert interpreted[-1] < interpreted[0]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.full
 def test_two_processes_give_the_single_process_losses(arguments):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -310,7 +310,7 @@ train_lm.main()
 """
 
 
-@pytest.mark.exhaustive
+@pytest.mark.full
 def test_a_killed_run_resumes_and_ends_with_the_same_weights(arguments, tmp_path, capsys):
     arguments += ["--steps=10", "--pack", "--length=70", "--save-every=3"]
     environment = {"JAX_NUM_CPU_DEVICES": "4", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -326,7 +326,7 @@ def test_a_killed_run_resumes_and_ends_with_the_same_weights(arguments, tmp_path
     assert len({file.read_bytes() for file in files}) == 1
 
 
-@pytest.mark.exhaustive
+@pytest.mark.full
 def test_it_learns_from_the_manual_with_no_files():
     losses = train_lm.main(
         ["--steps=20", "--batch-size=4", "--sample-length=3", "--dtype=bfloat16"]

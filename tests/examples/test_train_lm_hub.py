@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from graph import Graph, ops
-from tests.support.covering import exhaustive
+from tests.support.tiers import full
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimised")]
 
 PROMPT = [17872, 42, 1812, 314, 260, 3575, 282, 4649, 47, 198, 21350, 42]
 ANSWER = [378, 3575, 282, 4649, 314, 7042, 30]
@@ -30,7 +30,7 @@ def decoded():
     return jax.vjp(lambda params: model.apply(params, state, TOKENS)[0], params)
 
 
-@pytest.mark.parametrize("implementation", ["xla", exhaustive("interpret")])
+@pytest.mark.parametrize("implementation", ["xla", full("interpret")])
 def test_loss_and_gradient_norm(implementation):
     (hidden, weight), pullback = decoded()
     g = Graph()

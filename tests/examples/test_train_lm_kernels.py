@@ -17,7 +17,7 @@ import pallas_ops
 from graph import Graph
 from tests import support
 from tests.support.closeness import assert_close
-from tests.support.covering import exhaustive, slow
+from tests.support.tiers import full, slow
 
 from .language_models import tiny_weights
 
@@ -31,7 +31,7 @@ SMOLLM2_135M = {
 }
 
 
-@pytest.mark.parametrize(("devices", "layers"), [slow(8, 1), exhaustive(1, 30), exhaustive(8, 30)])
+@pytest.mark.parametrize(("devices", "layers"), [slow(8, 1), full(1, 30), full(8, 30)])
 def test_the_step_of_smollm2_compiles_with_the_kernels(devices, layers):
     """The real model has 30 layers. No implementation is named, as a user would name none."""
     config = llama.Config(**SMOLLM2_135M, num_hidden_layers=layers)

@@ -17,7 +17,7 @@ from tests.graph.helpers import assert_close
 
 from .language_models import RECORDS, TINY, save_tiny_model, tiny_model, tiny_weights, write_records
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimised")]
 
 LLAMA_3 = {
     "rope_type": "llama3",

@@ -10,7 +10,7 @@ import pytest
 from graph import Graph, Sequential, is_fusable_elementwise, ops
 from tests import support
 from tests.support.closeness import assert_close
-from tests.support.covering import exhaustive, slow
+from tests.support.tiers import full, slow
 
 from .helpers import KEY, graph_of, kinds, normal, random_weights, run
 
@@ -302,7 +302,7 @@ def random_graph(seed):
     return g
 
 
-@pytest.mark.parametrize("seed", [0, slow(1), slow(2), *map(exhaustive, range(3, 16))])
+@pytest.mark.parametrize("seed", [0, slow(1), slow(2), *map(full, range(3, 16))])
 @pytest.mark.usefixtures("unoptimised")
 def test_no_pass_changes_a_random_graph(seed):
     g, labels = random_graph(seed), np.arange(16).reshape(2, 2, 4) % 3

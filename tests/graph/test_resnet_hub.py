@@ -1,12 +1,15 @@
 """A ResNet-18 built from the IR, with timm's weights as they are stored."""
 
 import numpy as np
+import pytest
 import torch
 from safetensors.numpy import load_file
 
 from tests.graph.helpers import normal
 from tests.support.layers import resnet18
 from tests.support.resnet import checkpoint_path, pretrained_resnet18
+
+pytestmark = pytest.mark.slow
 
 
 def test_resnet18_gives_pytorchs_logits():

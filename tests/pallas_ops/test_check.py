@@ -13,8 +13,8 @@ import pallas_ops
 from pallas_ops import check
 from tests import support
 from tests.support import ptx
-from tests.support.covering import covering
 from tests.support.losses import expected_rows, random_batch
+from tests.support.tiers import sweep
 
 
 def test_every_op_has_a_case():
@@ -36,11 +36,10 @@ def test_every_case_can_be_traced():
         assert jax.tree.leaves(results), case.name
 
 
-@covering(
+@sweep(
     implementation=["xla", "mosaic_gpu"],
     cases=["last of each group", "all"],
-    quick=[],
-    always={"implementation": "xla", "cases": "last of each group"},
+    quick={"implementation": "xla", "cases": "last of each group"},
 )
 @pytest.mark.slow
 def test_it_passes(implementation, cases, monkeypatch, capsys):

@@ -11,6 +11,7 @@ from tests.support.closeness import assert_close
 from tests.support.onnx_models import assert_same, run_onnxruntime
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore"),  # The exporters', about tracing and themselves.
     pytest.mark.usefixtures("unoptimised"),
 ]
@@ -74,7 +75,7 @@ def test_lora_and_freezing_find_layers_by_their_modules(exported, tmp_path):
     assert_same([after], run_onnxruntime(tmp_path / "merged.onnx", *inputs))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.full
 def test_checkpoint_mixed_precision_and_a_head_with_an_adapter(exported):
     module, path = exported
     g, inputs = graph.lora(load_onnx(path), "q_proj|lm_head", rank=2), module.inputs(2, 300)

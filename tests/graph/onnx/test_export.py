@@ -23,9 +23,9 @@ from tests.graph.onnx.export_cases import BATCH, CASES, X
 from tests.graph.ops import attention_cases
 from tests.graph.passes.models import decoder
 from tests.support.closeness import assert_close
-from tests.support.covering import exhaustive
 from tests.support.layers import layer_graph, random_checkpoint
 from tests.support.onnx_models import parse, run_onnxruntime
+from tests.support.tiers import full
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -59,7 +59,7 @@ def label(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("batch", [BATCH, exhaustive(2)])  # The exporter sees neither.
+@pytest.mark.parametrize("batch", [BATCH, full(2)])  # The exporter sees neither.
 @pytest.mark.parametrize("case", CASES, ids=label)
 def test_a_kind_with_any_batch(case, batch, path):
     check(with_any_batch(*case), path, [x[:batch] for x in case[1:]])

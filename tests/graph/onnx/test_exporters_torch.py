@@ -9,7 +9,10 @@ from graph import load_onnx, save_onnx
 from tests.support.onnx_models import assert_matches_onnxruntime, assert_same, run_onnxruntime
 from tests.support.resnet import pretrained_resnet18
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
+]
 
 
 @pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo with external data"])

@@ -98,7 +98,7 @@ def parameters():
     for kind, (first, *others) in CASES.items():
         is_quick = onnx_suite.is_sampled(kind.__name__, QUICK_ONE_IN)
         yield pytest.param(first, id=first.name, marks=() if is_quick else pytest.mark.slow)
-        yield from (pytest.param(x, id=x.name, marks=pytest.mark.exhaustive) for x in others)
+        yield from (pytest.param(x, id=x.name, marks=pytest.mark.full) for x in others)
 
 
 def test_every_differentiable_kind_has_a_case():

@@ -8,8 +8,8 @@ import pytest
 from graph import Graph, load_onnx, ops
 from graph.ops.attention import dispatch
 from graph.passes import rewrite
-from tests.support.covering import slow
 from tests.support.onnx_models import assert_same, parse, run_onnxruntime
+from tests.support.tiers import slow
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 

@@ -8,6 +8,8 @@ from huggingface_hub import hf_hub_download
 from graph import NodeError, load_onnx
 from tests.support.onnx_models import as_function, assert_same, run_onnxruntime
 
+pytestmark = pytest.mark.slow
+
 MINILM = "Xenova/all-MiniLM-L6-v2"
 
 

@@ -9,10 +9,11 @@ from torch import nn
 
 from graph import load_onnx, save_onnx, tensor_roles
 from tests.support import torch_models
-from tests.support.covering import covering
 from tests.support.onnx_models import assert_same, run_onnxruntime
+from tests.support.tiers import sweep
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore"),  # The exporters', about tracing and themselves.
     pytest.mark.usefixtures("unoptimised"),
 ]
@@ -47,7 +48,7 @@ def train_model(model, inputs, **options):
     return params, state, step(params, state)[2]
 
 
-@covering(architecture=ARCHITECTURES, exporter=list(torch_models.EXPORTERS))
+@sweep(architecture=ARCHITECTURES, exporter=list(torch_models.EXPORTERS), quick="architecture")
 def test_five_steps_of_sgd_match_or_the_table_warns(tmp_path, architecture, exporter):
     module = torch_models.build(architecture)
     path = torch_models.export(module, exporter, tmp_path / "model.onnx")

@@ -11,7 +11,11 @@ import torch.nn.functional as F
 
 from tests.support.onnx_models import as_function
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("unoptimised")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.usefixtures("unoptimised"),
+]
 
 KINKS = np.float32([[-6, -3, -1, -0.5, 0], [0.5, 1, 3, 6, 20], [-90, -20, 0, 30, 90]])
 # A row of zeros, a constant row, a row with zeros and ties, and an ordinary one.
@@ -131,7 +135,7 @@ def parameters():
             yield pytest.param(name, False, id=f"{name}, torchscript")
         if name != "cdist":
             is_swept = name not in SPELLED_TWO_WAYS | {"l1_loss", "soft_margin_loss"}
-            marks = [pytest.mark.exhaustive] * is_swept
+            marks = [pytest.mark.full] * is_swept
             yield pytest.param(name, True, id=f"{name}, dynamo", marks=marks)
 
 

@@ -37,7 +37,7 @@ def why_it_fails(case):
 
 def parameter(case):
     is_slow = "_expanded" not in case.name or onnx_suite.is_sampled(case.name, EXPANDED_ONE_IN)
-    later = pytest.mark.slow if is_slow else pytest.mark.exhaustive
+    later = pytest.mark.slow if is_slow else pytest.mark.full
     marks = () if onnx_suite.is_sampled(case.name, QUICK_ONE_IN) else later
     return pytest.param(case, id=case.name, marks=marks)
 

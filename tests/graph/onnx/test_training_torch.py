@@ -13,6 +13,7 @@ from graph import load_onnx
 from tests.support.onnx_models import assert_same, run_onnxruntime
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore"),  # The exporter's, about tracing and itself.
     pytest.mark.usefixtures("unoptimised"),
 ]

@@ -8,10 +8,9 @@ import pytest
 
 from graph import ops
 from tests import support
+from tests.graph.helpers import graph_of, normal, run
 from tests.support.closeness import assert_close
-from tests.support.covering import exhaustive, slow
-
-from ..helpers import graph_of, normal, run
+from tests.support.tiers import full, slow
 
 
 def sigmoid(x):
@@ -58,7 +57,7 @@ OWN_KERNELS = [ops.LeakyRelu(0.3), *(op for op in FORMULAS if type(op).function 
     [
         ("reference", list(FORMULAS)),
         slow("mosaic_gpu", OWN_KERNELS),
-        exhaustive("mosaic_gpu", list(FORMULAS)),
+        full("mosaic_gpu", list(FORMULAS)),
     ],
     indirect=["implementation"],
 )

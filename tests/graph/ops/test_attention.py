@@ -13,8 +13,8 @@ import pytest
 from graph import Graph, export_onnx, load_onnx, mixed_precision, ops
 from graph.ops.attention import dispatch
 from tests.graph.helpers import graph_of, normal
-from tests.support.covering import slow
 from tests.support.onnx_models import assert_same, parse, run_onnxruntime
+from tests.support.tiers import slow
 
 from .attention_cases import small_blocks
 from .calls import recorded, run

@@ -7,9 +7,11 @@ import torch
 
 from tests.graph.helpers import normal
 from tests.support.closeness import assert_close
-from tests.support.covering import exhaustive
+from tests.support.tiers import full
 
 from .attention_cases import CASES, GRADIENT_CASES, Case, small_blocks
+
+pytestmark = pytest.mark.slow
 
 
 def in_pytorch(case, arrays, cotangent):
@@ -47,10 +49,8 @@ def check(case, implementation):
     assert_close(ours(arrays), expected, 2e-5)
 
 
-@pytest.mark.parametrize(
-    "implementation", ["xla", exhaustive("reference")], ids=["blockwise", "dense"]
-)
-@pytest.mark.parametrize("name", [x if x in GRADIENT_CASES else exhaustive(x) for x in CASES])
+@pytest.mark.parametrize("implementation", ["xla", full("reference")], ids=["blockwise", "dense"])
+@pytest.mark.parametrize("name", [x if x in GRADIENT_CASES else full(x) for x in CASES])
 def test_value_and_gradients(name, implementation):
     with small_blocks():
         check(CASES[name], implementation)

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from graph import Graph, ops
 from tests.graph.helpers import normal
 from tests.support.closeness import assert_close
-from tests.support.covering import exhaustive, slow
+from tests.support.tiers import full, slow
 
 from .attention_cases import CASES, LENGTH, small_blocks
 from .calls import as_function, recorded
@@ -50,7 +50,7 @@ SLOW = "one key head and a scale", "padding mask", "segments of other keys"
 
 
 @pytest.mark.parametrize(
-    "name", [x if x in QUICK else slow(x) if x in SLOW else exhaustive(x) for x in CASES]
+    "name", [x if x in QUICK else slow(x) if x in SLOW else full(x) for x in CASES]
 )
 def test_each_option(tiled, name):
     case = CASES[name]
@@ -89,7 +89,7 @@ TRANSFORMS = {
     [
         "grad",
         *map(slow, ["jvp", "vmap of a checkpointed grad of the values alone", "grad of grad"]),
-        *map(exhaustive, ["checkpoint", "vmap", "jvp of grad"]),
+        *map(full, ["checkpoint", "vmap", "jvp of grad"]),
     ],
 )
 def test_transformations_match_the_plain_formulas(tiled, name):
@@ -174,8 +174,8 @@ def test_a_step_takes_seven_products_in_the_operands_type(tiled):
     ("name", "key", "queries"),
     [
         ("sliding window", 2, slice(16, None)),
-        exhaustive("segments of other keys", 20, slice(8)),
-        exhaustive("boolean mask", 2, slice(None)),
+        full("segments of other keys", 20, slice(8)),
+        full("boolean mask", 2, slice(None)),
         slow("additive mask", 2, slice(None)),
     ],
 )

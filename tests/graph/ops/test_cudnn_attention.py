@@ -13,8 +13,8 @@ from graph import ops
 from graph.ops.attention import cudnn, dispatch
 from tests.graph.helpers import normal
 from tests.support.closeness import assert_close
-from tests.support.covering import slow
 from tests.support.cudnn import Gpu, simulated_cudnn
+from tests.support.tiers import slow
 
 from .calls import recorded
 

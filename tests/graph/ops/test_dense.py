@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 from graph import ops
+from tests.graph.helpers import KEY, graph_of, normal, run
 from tests.support.closeness import assert_close
 from tests.support.onnx_models import assert_node_matches_onnxruntime
-
-from ..helpers import KEY, graph_of, normal, run
 
 
 def test_initial_distributions_are_pytorchs():

@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from graph import Sequential, ops
+from tests.graph.helpers import graph_of
 from tests.support.closeness import assert_close
 
-from ..helpers import graph_of
+pytestmark = pytest.mark.slow
 
 ACTIVATIONS = {
     ops.Relu: nn.ReLU,

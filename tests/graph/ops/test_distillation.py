@@ -4,9 +4,8 @@ import jax
 import pytest
 
 from graph import mixed_precision, ops
+from tests.graph.helpers import assert_close, graph_of, run
 from tests.support.distillation import every_option, expected_distillation_of_heads, random_heads
-
-from ..helpers import assert_close, graph_of, run
 
 STUDENT, TEACHER = random_heads((4,), 5)
 

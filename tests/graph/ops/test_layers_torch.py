@@ -15,6 +15,8 @@ from tests.graph.helpers import normal
 from tests.support.closeness import assert_close, within
 from tests.support.layers import layer_graph, random_checkpoint
 
+pytestmark = pytest.mark.slow
+
 LINE, IMAGE, VOLUME = (3, 4, 11), (3, 4, 9, 12), (2, 4, 5, 6, 7)
 TORCH_NAMES = {
     "RmsNorm": "RMSNorm",

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 from graph import ops
+from tests.graph.helpers import graph_of, normal, run
 from tests.support.closeness import assert_close
-
-from ..helpers import graph_of, normal, run
 
 X = normal(3, 4)
 MASK = X > 0

@@ -8,8 +8,8 @@ from onnx.reference import ReferenceEvaluator
 
 from graph import Graph, ops
 from graph.ops.gguf import FORMATS
-from tests.support.covering import slow
 from tests.support.onnx_models import assert_same, one_node
+from tests.support.tiers import slow
 
 from .calls import run
 

@@ -6,8 +6,8 @@ import pytest
 
 from graph import Tensor, load_onnx
 from tests.graph.helpers import normal
-from tests.support.covering import covering
 from tests.support.onnx_models import as_function, assert_same, one_node, run_onnxruntime
+from tests.support.tiers import sweep
 
 LINE, IMAGE, VOLUME = normal(2, 4, 9), normal(2, 4, 7, 10), normal(2, 2, 4, 5, 6)
 BYTES = (IMAGE * 40 + 128).astype(np.uint8)
@@ -34,9 +34,9 @@ def case(op_type, opset, x, *others, quick=False, marks=pytest.mark.slow, **attr
     )
 
 
-def combinations(*slow, **axes):
-    """The product of `axes`, with marks. It is exhaustive but for rows that cover `slow`."""
-    _, rows = covering(quick=(), slow=slow, **axes).args
+def combinations(slow, **axes):
+    """The rows of a `sweep`, each with its marks."""
+    _, rows = sweep(slow=slow, **axes).args
     return [(*row.values, row.marks) for row in rows]
 
 
@@ -83,7 +83,6 @@ def normalisations():
 def poolings():
     for op_type, auto_pad, marks in combinations(
         "op_type",
-        "auto_pad",
         op_type=["MaxPool", "AveragePool", "LpPool"],
         auto_pad=["SAME_UPPER", "SAME_LOWER", "VALID"],
     ):
@@ -121,7 +120,6 @@ def resizings():
         yield case("Resize", 10, IMAGE, scales, mode=mode, quick=True)
     for transform, mode, given, marks in combinations(
         "transform mode",
-        "transform given",
         transform=["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"],
         mode=["nearest", "linear", "cubic"],
         given={"scales": (11, IMAGE, floats(), scales), "sizes": (13, IMAGE, None, None, sizes)},
@@ -146,7 +144,6 @@ def samplings():
     grid = 2 * normal(2, 3, 5, 2, seed=1)
     for mode, padding, align, marks in combinations(
         "mode padding",
-        "padding align",
         mode=["bilinear", "nearest", "bicubic"],
         padding=["zeros", "border", "reflection"],
         align=[0, 1],
@@ -156,7 +153,7 @@ def samplings():
     yield case("GridSample", 20, VOLUME, normal(2, 2, 3, 4, 3), padding_mode="reflection")
     images = ints(1, 0, 1, 0, 0)
     for opset, mode, ratio, marks in combinations(
-        "opset mode", "mode ratio", opset=[10, 16], mode=["avg", "max"], ratio=[0, 2]
+        "opset mode", opset=[10, 16], mode=["avg", "max"], ratio=[0, 2]
     ):
         settings = {"mode": mode, "sampling_ratio": ratio, "output_height": 2, "output_width": 3}
         quick = (opset, mode, ratio) == (10, "avg", 0)

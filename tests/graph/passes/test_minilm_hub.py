@@ -8,6 +8,8 @@ from tests.graph.onnx.test_models_hub import MINILM, tokens
 from tests.graph.passes.models import equations, kept_bytes, operand_types, product_types, step
 from tests.support.closeness import assert_close
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def minilm():

@@ -16,7 +16,7 @@ import transformers
 from graph import generate, load_onnx, lora
 from tests.graph.test_generation import compilations
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 WORDS = 96
 PROMPTS = [[5, 17, 3, 60, 41], [8, 33, 70]]

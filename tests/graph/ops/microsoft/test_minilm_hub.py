@@ -9,6 +9,8 @@ from graph import load_onnx
 from tests.graph.onnx.test_models_hub import MINILM, tokens
 from tests.support.onnx_models import assert_same, run_onnxruntime
 
+pytestmark = pytest.mark.slow
+
 
 def by_transformer_optimiser(source, path):
     from onnxruntime.transformers import optimizer

@@ -109,7 +109,7 @@ def test_matches_its_definition_in_standard_operators(case, body):
 SMOOTH = [x for x in ALL if kind_of(x).differentiable and not x.op_type.startswith("Dynamic")]
 
 
-@pytest.mark.parametrize("case", list(parameters(SMOOTH, pytest.mark.slow, pytest.mark.exhaustive)))
+@pytest.mark.parametrize("case", list(parameters(SMOOTH, pytest.mark.slow, pytest.mark.full)))
 def test_check_grads(case):
     with jax.enable_x64():
         wide = [x if x is None or x.dtype != "f" else np.float64(x) for x in case.inputs]
