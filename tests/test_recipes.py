@@ -38,3 +38,19 @@ def test_a_ratio_that_would_overflow_is_clipped_like_any_other(name):
     far, near = (recipe(name, old=lambda x, by=by: x.at[0].add(-by))[1:] for by in (90, 1))
     assert_close(far, near)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(far))
+
+
+@pytest.mark.parametrize("name", ["grpo", "gspo"])
+def test_a_batch_with_no_answer_gives_zeros(name):
+    _, *results = recipe(name, is_answer=np.zeros_like)
+    assert not any(x.any() for x in jax.tree.leaves(results))
+
+
+@pytest.mark.parametrize(
+    ("name", "stored"),
+    [("dpo", "reference"), ("grpo", "reference"), ("grpo", "old"), ("gspo", "old")],
+)
+def test_stored_log_probabilities_may_hold_anything_outside_the_answers(name, stored):
+    page, *want = recipe(name)
+    _, *got = recipe(name, **{stored: lambda x: np.where(page["is_answer"], x, np.nan)})
+    assert_close(got, want)
