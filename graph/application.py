@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from . import limits
 from .roles import Role
 from .values import (
     FOLD_LIMIT,
@@ -33,13 +36,18 @@ def apply_op(op: Op, inputs: Sequence[Value], context: Context) -> Any:
     schema = op.schema()
     options = {"context": context} if schema.takes_context else {}
     roles = [schema.role(position) for position in range(len(inputs))]
-    values = [_static(x) if r is Role.STATIC else x for x, r in zip(inputs, roles, strict=True)]
+    values = [as_static(x) if r is Role.STATIC else x for x, r in zip(inputs, roles, strict=True)]
+    if any(map(is_string, jax.tree.leaves(values))):
+        _spend_on_strings(op, values, options)
     if op.runs_on_host:
         arrays = jax.tree.map(concrete, values)
         if op.differentiable and any(isinstance(x, jax.core.Tracer) for x in values):
             raise ValueError("runs on the host, so it has no gradient; set differentiable = False")
         # Left as NumPy, the results would be static, and compile later segments for each value.
         return jax.tree.map(to_device, op.apply(*arrays, **options))
+    values = [
+        _unless_hollow(x) if r is not Role.STATIC else x for x, r in zip(values, roles, strict=True)
+    ]
     data = [x for x, role in zip(values, roles, strict=True) if role is not Role.SHAPE_ONLY]
     leaves = jax.tree.leaves(data)
     if op.folds and all(map(can_fold, leaves)):
@@ -56,6 +64,27 @@ def apply_op(op: Op, inputs: Sequence[Value], context: Context) -> Any:
     if context.compute_dtype is not None and op.product_inputs:
         return _in_mixed_precision(op, values, options, context.compute_dtype)
     return op.apply(*values, **options)
+
+
+def _spend_on_strings(op: Op, values: list[Value], options: Mapping[str, Context]) -> None:
+    """Counts what an op on strings will allocate, before it does."""
+    budget, arrays = limits.current_budget(), [x for x in values if hasattr(x, "shape")]
+    if op.elementwise or op.onnx_name == "StringConcat":
+        shape = np.broadcast_shapes(*(x.shape for x in arrays))
+        budget.spend_on_strings(elements=math.prod(shape))
+        arrays = [np.broadcast_to(x, shape) for x in filter(is_string, arrays)]
+    elif op.folds and op.onnx_name != "CastLike":  # It only moves them, as it would numbers.
+
+        def stand_in(x: Value) -> Value:
+            return jnp.zeros(x.shape, np.int8) if is_string(x) else x
+
+        results = jax.eval_shape(lambda: op.apply(*jax.tree.map(stand_in, values), **options))
+        moved = (x for x in jax.tree.leaves(results) if x.dtype == np.int8)
+        budget.spend_on_strings(elements=sum(limits.extent(x.shape) for x in moved))
+        return
+    elif not (op.runs_on_host or op.folds):
+        return
+    budget.spend_on_strings(size=limits.string_bytes(arrays))
 
 
 def _in_mixed_precision(op: Op, values: list[Value], options: Any, dtype: np.dtype) -> Any:
@@ -81,7 +110,11 @@ def apply_node(node: Node, inputs: Sequence[Value], context: Context) -> tuple[V
         weights = {**context.weights, **{name: to_device(next(rest)) for name in node.tied}}
         captured = {body: [next(rest) for _ in body.captures] for body in node.subgraphs}
         context = dataclasses.replace(context, weights=weights, captured=captured)
-    return as_tuple(apply_op(node.op, inputs[: node.num_arguments], context))
+    with limits.spending(limits.current_budget()):
+        results = as_tuple(apply_op(node.op, inputs[: node.num_arguments], context))
+    for result in results:
+        limits.require_shape_fits(getattr(result, "shape", ()))
+    return results
 
 
 def apply_for_shape(node: Node, inputs: Sequence[Value], context: Context) -> tuple[Value, ...]:
@@ -94,15 +127,26 @@ def apply_for_shape(node: Node, inputs: Sequence[Value], context: Context) -> tu
     has_other_inputs = op.random or node.weight_names or node.subgraphs
     if op.folds or has_other_inputs or not all(map(can_fold, leaves)):
         return apply_node(node, inputs, context)
+    reference = dataclasses.replace(context, implementation="reference")
+    if not (op.elementwise or op.runs_on_host or _has_small_results(node, inputs, reference)):
+        return apply_node(node, inputs, context)
     # The op has no NumPy form, so JAX runs it in the middle of the trace.
     with jax.ensure_compile_time_eval():
-        results = apply_node(node, inputs, dataclasses.replace(context, implementation="reference"))
+        results = apply_node(node, inputs, reference)
 
-    def as_static(x: Value) -> Value:
+    def fetched(x: Value) -> Value:
         is_plain = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
         return np.asarray(x) if is_plain and x.size <= FOLD_LIMIT and not x.weak_type else x
 
-    return jax.tree.map(as_static, results)
+    return jax.tree.map(fetched, results)
+
+
+def _has_small_results(node: Node, inputs: Sequence[Value], context: Context) -> bool:
+    shapes: list[tuple[int, ...]] = []
+    jax.eval_shape(
+        lambda: shapes.extend(map(np.shape, jax.tree.leaves(apply_node(node, inputs, context))))
+    )
+    return all(limits.extent(shape) <= FOLD_LIMIT for shape in shapes)
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
@@ -115,15 +159,27 @@ def kept_results(node: Node, results: tuple[Any, ...]) -> tuple[Any, ...]:
     return results[: node.num_outputs or None]
 
 
-def node_error(node: Node, inputs: Sequence[str], reason: str) -> NodeError:
+def node_error(
+    node: Node, inputs: Sequence[str], reason: str, kind: type[NodeError] = NodeError
+) -> NodeError:
     """`reason` with the node's name, its op and what it got."""
     reason = reason.removeprefix(f"{node.op.kind}: ").rstrip(".")
     got = f" on {', '.join(inputs)}" if inputs else ""
-    return NodeError(f"{node.name}: {node.op}{got}: {reason}.")
+    return kind(f"{node.name}: {node.op}{got}: {reason}.")
 
 
-def _static(value: Value) -> Value:
-    return None if value is None else concrete(value)
+def as_static(value: Value) -> Value:
+    """The value of a `Static` input."""
+    if value is None:
+        return None
+    limits.require_static_fits(getattr(value, "shape", ()))
+    return concrete(value)
+
+
+def _unless_hollow(value: Value) -> Value:
+    """An empty array with long axes goes to the device, or NumPy could make a full one from it."""
+    is_empty = isinstance(value, np.ndarray) and not value.size and value.dtype != object
+    return to_device(value) if is_empty and limits.extent(value.shape) > FOLD_LIMIT else value
 
 
 def can_fold(value: Value) -> bool:

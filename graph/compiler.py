@@ -23,6 +23,7 @@ from .context import Context, key_for
 from .evaluation import Evaluation, Schedule
 from .fields import bits
 from .ir import Graph, Node
+from .limits import Budget, spending
 from .op import Role, Weight
 from .passes import prepare_for_compiling
 from .passes.adapters import adapter_names
@@ -154,7 +155,8 @@ class Model:
         weights = {**self._defaults, **state, **params}
         evaluation = Evaluation(self._schedule, context, weights, values)
         try:
-            self._run(evaluation)
+            with spending(Budget(list(values.values()))):
+                self._run(evaluation)
         except NodeError as error:
             try:
                 self._input_values(inputs, match_names=True)

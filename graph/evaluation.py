@@ -14,14 +14,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from . import widths
+from . import limits, widths
 from .analysis import angle_products, edges_with_role, live_nodes, wanted_static
 from .application import apply_for_shape, apply_node, kept_results, node_error
 from .context import Context
 from .roles import Role
 from .sources import Constant, Input, Parameter
 from .tensor import Edge
-from .values import NotConcreteError, Value, canonical, format_type, is_static, is_wide
+from .values import (
+    NodeError,
+    NotConcreteError,
+    Value,
+    canonical,
+    format_type,
+    is_static,
+    is_wide,
+    x64_is_on,
+)
 
 if TYPE_CHECKING:
     from .ir import Graph, Node
@@ -102,9 +111,8 @@ class Evaluation:
         statistics = edges_with_role(node, Role.STATISTIC)
         # In training, nodes that share a state update it one after another.
         shared = [*node.tied_edges.values(), *(statistics if self.context.training else ())]
-        latest = {
-            e: self.updates[name] for e in shared if (name := self._state_at(e)) in self.updates
-        }
+        names = {edge: name for edge in shared if (name := self._state_at(edge))}
+        latest = {edge: self.updates[name] for edge, name in names.items() if name in self.updates}
         inputs = [latest[edge] if edge in latest else self.read(edge) for edge in node.inputs]
         context = self._context_for(node)
         try:
@@ -116,8 +124,9 @@ class Evaluation:
             kept = kept_results(node, results)
         except NotConcreteError:
             raise
-        except (ValueError, TypeError, IndexError) as error:
-            raise node_error(node, [_describe(x) for x in inputs], str(error)) from None
+        except (ValueError, TypeError, IndexError, OverflowError) as error:
+            kind = limits.LimitError if isinstance(error, limits.LimitError) else NodeError
+            raise node_error(node, [_describe(x) for x in inputs], str(error), kind) from None
         self.values.update((Edge(node.index, i), result) for i, result in enumerate(kept))
         updates = dict(zip(map(self._state_at, statistics), results[1:], strict=False))
         updates |= {self._state_name(node, local): x for local, x in context.updates.items()}
@@ -128,7 +137,7 @@ class Evaluation:
 
     def _exact(self, reader: Node, edge: Edge | None, value: Value) -> Value:
         """An input of one of the `exact_nodes`, with all its bits if it is a double."""
-        if edge is None or is_static(value) or is_wide(value) or canonical(float) == np.float64:
+        if edge is None or is_static(value) or is_wide(value) or x64_is_on():
             return value
         source = self.schedule.graph.nodes[edge.node]
         if isinstance(source.op, Parameter) and np.dtype(source.op.weight.dtype) == np.float64:
@@ -138,9 +147,8 @@ class Evaluation:
         is_read = edge not in edges_with_role(reader, Role.SHAPE_ONLY)
         if is_double and is_read and not widths.rounds_to_float(reader.op):
             raise ValueError(
-                f"a classical operator needs all 64 bits of the input {source.name!r}, which jit, "
-                "vmap and grad round to float32; turn on jax_enable_x64, or call model.apply "
-                "outside them"
+                f"the model needs all 64 bits of the input {source.name!r}, which jit, vmap and "
+                "grad round to float32; turn on jax_enable_x64, or call model.apply outside them"
             )
         return value
 
@@ -186,8 +194,14 @@ def run_subgraph(
     edges = map(Edge, [*indices, *graph.captures.values()])
     values = dict(zip(edges, [*inputs, *captured], strict=True))
     evaluation = Evaluation(Schedule(graph), context, {}, values)
+    budget = limits.current_budget()
+    budget.spend_on_subgraphs(runs=1)
     for node in evaluation.schedule.steps:
         evaluation.step(node)
+        # A node that has run on the device leaves nothing behind to compile.
+        result = evaluation.values[Edge(node.index)]
+        has_run = isinstance(result, Array) and not isinstance(result, jax.core.Tracer)
+        budget.spend_on_subgraphs(nodes=not has_run)
     return widths.leaving_subgraph([evaluation.read(edge) for edge in graph.outputs])
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .limits import require_static_fits
 from .op import Op
 from .sizes import ANONYMOUS, Size, map_sizes
 from .values import TensorType
@@ -69,6 +70,8 @@ def probe_values(attempt: Attempt, inputs: Sequence[Any], unknown: list[int]) ->
     """The result types when the `Static` inputs at the positions `unknown` come from data."""
     if any(not isinstance(size, int) for i in unknown for size in inputs[i].shape):
         return None
+    for i in unknown:
+        require_static_fits(inputs[i].shape)
 
     numbers = itertools.count()
 

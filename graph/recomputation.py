@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from .evaluation import Evaluation
+from .limits import current_budget, spending
 from .tensor import Edge
 from .values import Value
 
@@ -117,7 +118,8 @@ def _measure(evaluation: Evaluation, start: int) -> Steps:
             read = [edge for edge in edges if edge in schedule.last_use]
             results.append([(_bytes(inner.values[e]), schedule.last_use[e] - start) for e in read])
 
-    jax.eval_shape(trace)
+    with spending(copy.copy(current_budget())):  # The steps spend again when they really run.
+        jax.eval_shape(trace)
     return results
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from .application import apply_for_shape, apply_node, as_tuple, kept_results, node_error
 from .context import Context
 from .fields import bits
+from .limits import LimitError
 from .op import Role
 from .probing import probe_sizes, probe_values
 from .sizes import ANONYMOUS, Size, from_jax, map_sizes, readable_shape
@@ -76,6 +77,10 @@ class ShapeInference:
             try:
                 _check_tied(node, inputs)
                 self._derived[key] = _derive(node, pattern)
+            except LimitError as error:
+                if node.graph.lazy:  # Unlike a mismatch, this doesn't wait until the graph runs.
+                    raise ValueError(f"{node.name}: {error}") from None
+                raise node_error(node, [_describe(x) for x in inputs], str(error)) from None
             except Exception as error:  # JAX reports mismatches with many classes.
                 cause = None if isinstance(error, ValueError | TypeError) else error
                 names = {new: str(Size((old,)).name) for new, old in originals.items()}
@@ -120,6 +125,10 @@ def _derive(node: "Node", inputs: Types) -> tuple[Any, ...]:
         return attempt(inputs, Size.to_jax)
     except NotConcreteError:
         return unknown
+    except LimitError:
+        if node.subgraphs:  # With real sizes and values, a loop may be staged or a branch skipped.
+            return unknown
+        raise
     except Exception as error:
         # With unknown sizes, a failure may only mean that JAX can't prove something true.
         if results := probe_sizes(attempt, inputs, node.op):
@@ -136,6 +145,8 @@ def _attempt(node: "Node", inputs: Types, size_of: Callable[[Size], Any]) -> tup
         return by_rule
     try:
         return _trace(node, inputs)
+    except LimitError:
+        raise
     except Exception:
         schema = node.op.schema()
         # NumPy can't do all arithmetic on symbolic sizes. The result then has no static value.

@@ -5,6 +5,7 @@ every cache. So between nodes a size is only a product of symbols, and anything 
 becomes a new symbol. JAX sees one node at a time, with that node's symbols renamed `d0`, `d1`, ...
 """
 
+import collections
 import dataclasses
 import functools
 import math
@@ -15,6 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .limits import MAX_RANK, MAX_TENSOR_SIZE
 from .values import TensorType, is_symbolic
 
 Shape = tuple[int | str | None, ...]
@@ -58,9 +60,11 @@ def from_jax(dimension: Any) -> Size:
         raise TypeError(f"{dimension!r} is not a size")
     if not (match := _PRODUCT.fullmatch(str(dimension))):
         return Size((f"{ANONYMOUS}{dimension}",))
-    powers = (term.partition("^") for term in match[2].split("*"))
-    symbols = [symbol for symbol, _, power in powers for _ in range(int(power or 1))]
-    return Size(tuple(sorted(symbols)), int(match[1] or 1))
+    terms = (term.partition("^") for term in match[2].split("*"))
+    powers, factor = {symbol: int(power or 1) for symbol, _, power in terms}, int(match[1] or 1)
+    if sum(powers.values()) > MAX_RANK or factor > MAX_TENSOR_SIZE:  # Each node could square it.
+        return Size((ANONYMOUS,))
+    return Size(tuple(sorted(collections.Counter(powers).elements())), factor)
 
 
 def map_sizes(function: Callable[[Any], Any], types: Any) -> Any:

@@ -23,6 +23,7 @@ import numpy as np
 Value = Any
 
 STRING = np.dtype(object)
+_WIDE = frozenset(map(np.dtype, ("int64", "uint64", "float64")))
 
 # Static values become literals in the program, so anything larger is left to the device.
 FOLD_LIMIT = 4096
@@ -90,10 +91,14 @@ def is_float(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 
+def x64_is_on() -> bool:
+    return jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+
+
 def is_wide(value: Value) -> bool:
     """Whether `value` is a JAX array of 64-bit numbers, although x64 is off."""
-    is_64 = isinstance(value, jax.Array) and value.dtype in (np.int64, np.uint64, np.float64)
-    return is_64 and not jax.config.jax_enable_x64
+    is_64 = getattr(value, "dtype", None) in _WIDE and isinstance(value, jax.Array)
+    return is_64 and not x64_is_on()
 
 
 def format_type(dtype: np.dtype | None, shape: tuple[Any, ...] | None) -> str:

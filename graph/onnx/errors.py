@@ -9,6 +9,8 @@ MAX_SUBGRAPH_DEPTH = 16
 MAX_FUNCTION_DEPTH = 64
 # An exported transformer has a few hundred nodes a layer.
 MAX_EXPANDED_NODES = 500_000
+# Each call copies a function's attributes, and puts its own name before those of the nodes.
+MAX_EXPANDED_BYTES = 2**30
 # The most that a tensor stored in an ONNX file can hold.
 MAX_CONSTANT_BYTES = 2**31
 

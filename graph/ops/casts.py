@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..limits import current_budget
 from ..op import STRING, Array, DType, OnnxOp, ShapeOnly, TensorType, Value, canonical, concrete
 from ..values import is_string, is_symbolic
 from .common import is_float, widened
@@ -25,6 +26,7 @@ def convert(x: Value, to: np.dtype, saturate: bool = True, round_mode: RoundMode
     if is_string(x):
         return x if to == STRING else convert(_parse(x, to), to, saturate, round_mode)
     if to == STRING:
+        current_budget().spend_on_strings(elements=concrete(x).size, new=np.size(x))
         return _spell(concrete(x))
 
     def numbers(xp: Any, x: Value) -> Value:

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 import jax.numpy as jnp
 import numpy as np
 
+from ..limits import MAX_UNROLLED_STEPS, current_budget, require_at_most, require_table_fits
 from ..op import Array, MaybeStatic, OnnxNode, OnnxOp, Op
 from ..values import STRING, TensorType, Value, array_module, concrete, to_device
 from .common import widened
@@ -38,6 +39,8 @@ class ArrayFeatureExtractor(OnnxOp):
             indices = concrete(indices)
             if any(not 0 <= index < x.shape[-1] for index in indices.ravel().tolist()):
                 raise ValueError(f"indices {indices.tolist()} are not all in [0, {x.shape[-1]})")
+        if x.dtype == STRING:
+            current_budget().spend_on_strings(elements=x[..., :1].size * indices.size)
         xp = np if x.dtype == STRING else jnp
         return xp.take(xp.atleast_2d(to_device(x)), indices.ravel(), axis=-1)
 
@@ -126,6 +129,7 @@ class TfIdfVectorizer(OnnxOp):
             raise ValueError("exactly one of pool_int64s and pool_strings must be set.")
         if (count := sum(len(grams) for grams in self._grams)) != len(self.ngram_indexes):
             raise ValueError(f"ngram_indexes must have an entry for each of the {count} n-grams.")
+        require_table_fits(max(self.ngram_indexes, default=0), stored=count)
 
     @property
     def runs_on_host(self) -> bool:
@@ -170,7 +174,9 @@ class TfIdfVectorizer(OnnxOp):
             keys = prefixes * vocabulary_size + column
             level, prefixes = np.unique(keys, return_inverse=True)
             levels.append(level)
-        for stride in range(1, 2 if n == 1 else min(self.max_skip_count + 2, length)):
+        strides = range(1, 2 if n == 1 else min(self.max_skip_count + 2, length))
+        require_at_most(MAX_UNROLLED_STEPS, len(strides) * n, "its skips unroll to {} steps")
+        for stride in strides:
             starts = max(length - (n - 1) * stride, 0)
             found = xp.zeros((rows, starts), int)
             for offset, level in zip(itertools.count(0, stride), levels):
@@ -243,7 +249,9 @@ class TreeEnsemble(OnnxOp):
         """The set of each membership node as a row, filled out with NaN."""
         values = np.zeros(0) if self.membership_values is None else self.membership_values
         sets = np.split(values, np.flatnonzero(np.isnan(values[:-1])) + 1) if values.size else []
-        table = np.full((len(sets), max(map(len, sets), default=0)), np.nan)
+        width = max(map(len, sets), default=0)
+        require_table_fits(len(sets) * width, stored=values.size)
+        table = np.full((len(sets), width), np.nan)
         for row, members in zip(table, sets, strict=True):
             row[: len(members)] = members
         return table

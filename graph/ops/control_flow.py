@@ -15,10 +15,13 @@ import numpy as np
 from jax import lax
 
 from ..ir import Graph
+from ..limits import MAX_UNROLLED_STEPS, LimitError, current_budget, require_at_most
 from ..op import Array, Context, MaybeStatic, OnnxNode, OnnxOp, Op, Static
+from ..sources import Constant
 from ..values import Value, canonical, concrete, is_static, is_wide, to_device_in_full
 from ..widths import widened, width_of
 from .common import require_positive
+from .sequences import require_tensors
 
 __all__ = ["BatchedScan", "If", "Loop", "Scan", "SequenceMap"]
 
@@ -45,6 +48,8 @@ class If(OnnxOp):
         if isinstance(cond, jax.core.Tracer):
             try:
                 return _either(cond, staged(self.then_branch), staged(self.else_branch))
+            except LimitError:
+                raise
             except (TypeError, ValueError):  # The branches' types differ, or one fails to trace.
                 cond = concrete(cond)
         return context.run(self.then_branch if cond else self.else_branch)
@@ -85,19 +90,27 @@ class Loop(OnnxOp):
 
         staged, values, stacked_types = _stage(step, jnp.zeros((), int), list(carried))
         if staged is None or (stacked_types and (stops_early or limit is None)):
-            return _unrolled_loop(step, limit, going, list(carried), stacked_types)
+            may_stop = cond is not None and not self._never_stops
+            return _unrolled_loop(step, limit, going, list(carried), stacked_types, may_stop)
         if stacked_types:  # The number of steps is a dimension of the results.
             limit, going = (x if is_static(x) else concrete(x) for x in (limit, going))
         if limit is None or not is_static(limit):
             return _while_loop(staged, limit, going, values)
         steps = jax.core.max_dim(limit.item(), 0)
         if not stops_early and is_static(going):
-            indices = jnp.arange(steps if going else 0)
-            values, stacked = lax.scan(lambda values, i: staged(i, values)[1:], values, indices)
-            return *values, *stacked
+            return _counted_loop(staged, steps if going else 0, values)
         if isinstance(steps, int) and steps > _MAX_MASKED_STEPS:
             return _while_loop(staged, min(steps, np.iinfo(canonical(int)).max), going, values)
         return _masked_loop(staged, steps, going, values)
+
+    @property
+    def _never_stops(self) -> bool:
+        """Whether the body's cond is the one that it was given, or a constant that is true."""
+        node = self.body.nodes[self.body.outputs[0].node]
+        while node.op.onnx_name == "Identity" and node.producers:
+            node = self.body.nodes[node.producers[0]]
+        is_true = isinstance(node.op, Constant) and bool(np.all(node.op.value))
+        return is_true or node in self.body.inputs[1:2]
 
 
 class Scan(OnnxOp):
@@ -183,6 +196,7 @@ class BatchedScan(Op):
         scan = Scan(self.body, self.num_scan_inputs, scan_input_directions=self.directions)
         if sequence_lens is None:
             return jax.vmap(lambda *example: scan.apply(*example, context=context))(*inputs)
+        _require_can_unroll(np.asarray(sequence_lens.size))
         states = len(inputs) - self.num_scan_inputs
         examples = []
         for row, length in enumerate(sequence_lens.tolist()):
@@ -212,7 +226,9 @@ class SequenceMap(OnnxOp):
         rows = [
             context.run(self.body, *row, step=i) for i, row in enumerate(zip(*columns, strict=True))
         ]
-        return tuple([row[i] for row in rows] for i in range(len(self.body.outputs)))
+        return tuple(
+            require_tensors([row[i] for row in rows]) for i in range(len(self.body.outputs))
+        )
 
 
 #: Maps a step's own input and the carried values to (go on?, carried values, stacked values).
@@ -232,8 +248,8 @@ def _as_wide_as(values: Values, others: Values) -> Values:
         is_narrower = other.dtype.kind in "iu" and x.dtype != other.dtype
         return widened(x) if is_narrower and x.dtype == canonical(other.dtype) else x
 
-    alike = jax.tree.structure(values) == jax.tree.structure(others)
-    return jax.tree.map(widen, values, others) if alike else values
+    structures = {jax.tree.structure(values), jax.tree.structure(others)}
+    return jax.tree.map(widen, values, others) if len(structures) == 1 else values
 
 
 def _zeros(shape: tuple[int, ...], like: Value) -> Array:
@@ -278,6 +294,8 @@ def _stage(step: Step, item: Any, carried: Values) -> tuple[Step | None, Values,
         _, following, stacked = jax.eval_shape(staged, item, carried)
         if types(wider := _as_wide_as(carried, following)) != types(carried):
             return _stage(step, item, wider)
+    except LimitError:
+        raise
     except (TypeError, ValueError):  # A real error is raised again when the loop is unrolled.
         return None, carried, None
     return staged if types(following) == types(carried) else None, carried, stacked
@@ -295,6 +313,16 @@ def _while_loop(step: Step, limit: Value, going: Value, values: Values) -> tuple
     return tuple(values)
 
 
+def _counted_loop(step: Step, steps: int, values: Values) -> tuple[Value, ...]:
+    def advance(state: tuple[Array, Values], _: None) -> tuple[tuple[Array, Values], Values]:
+        _, following, stacked = step(*state)
+        return (state[0] + 1, following), stacked
+
+    require_at_most(np.iinfo(np.int32).max, steps, "takes {} steps, and never stops early")
+    (_, values), stacked = lax.scan(advance, (jnp.zeros((), int), values), length=steps)
+    return *values, *stacked
+
+
 def _masked_loop(step: Step, steps: int, going: Value, values: Values) -> tuple[Value, ...]:
     def advance(state: tuple[Value, Values], index: Array) -> tuple[Any, None]:
         return lax.cond(state[0], lambda: step(index, state[1])[:2], lambda: state), None
@@ -303,14 +331,36 @@ def _masked_loop(step: Step, steps: int, going: Value, values: Values) -> tuple[
     return tuple(values)
 
 
+def _require_can_unroll(steps: Value) -> None:
+    if steps is None:
+        raise LimitError(f"never ends, so it passes the limit of {MAX_UNROLLED_STEPS} steps")
+    require_at_most(
+        MAX_UNROLLED_STEPS, int(concrete(steps)), "must be unrolled, and takes {} steps"
+    )
+
+
 def _unrolled_loop(
-    step: Step, limit: Value, going: Value, values: Values, stacked_types: Values | None
+    step: Step,
+    limit: Value,
+    going: Value,
+    values: Values,
+    stacked_types: Values | None,
+    may_stop: bool = False,
 ) -> tuple[Value, ...]:
-    rows = []
+    """A loop that can't stop early is refused as soon as it is clear that it will pass a limit."""
+    if not may_stop and concrete(going):
+        _require_can_unroll(limit)
+    rows, budget = [], current_budget()
     for index in itertools.count() if limit is None else range(int(concrete(limit))):
         if not concrete(going):
             break
+        require_at_most(MAX_UNROLLED_STEPS, index + 1, "must be unrolled, and reaches step {}")
+        runs, nodes = budget.subgraph_runs, budget.traced_nodes
         going, values, row = step(np.asarray(index, np.int64), values)
+        if index == 1 and not may_stop:  # The first step may do more than the others.
+            runs, nodes = budget.subgraph_runs - runs, budget.traced_nodes - nodes
+            left = int(concrete(limit)) - 2
+            budget.require_room_for(runs=left * runs, nodes=left * nodes)
         rows.append(to_device_in_full(row))
     if rows:
         return *values, *map(_stack, zip(*rows, strict=True))

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from ..limits import require_table_fits
 from ..op import Array, OnnxNode, OnnxOp, Op, Static, TensorType
 from .common import require_positive, widened
 from .padding import chosen_axes
@@ -43,7 +44,7 @@ def _pick(x: Array, axis: int, pixels: np.ndarray) -> Array:
     size = x.shape[axis]
     pixels = np.clip(pixels, 0, size - 1).astype(int)
     repeats = len(pixels) // max(size, 1)
-    if np.array_equal(pixels, np.arange(size).repeat(repeats)):
+    if repeats and np.array_equal(pixels, np.arange(size).repeat(repeats)):
         return jnp.repeat(x, repeats, axis)
     return jnp.take(x, pixels, axis, mode="clip")
 
@@ -149,6 +150,7 @@ class Resize(OnnxOp):
     def _positions(self, size: int, scaling: _Scaling) -> np.ndarray:
         """Where each output pixel lies in the input."""
         count, scale, start, end = scaling
+        require_table_fits(count)
         # In float32, as scales are: 3 / 0.6 must not round down to pixel 4.
         pixels = np.arange(count, dtype=np.float32 if self.mode == "nearest" else np.float64)
         last = max(count - 1, 1)
@@ -182,6 +184,7 @@ class Resize(OnnxOp):
         """Each output pixel as the weighted sum of the input pixels near its position."""
         sharpness = scale if self.antialias and 0 < scale < 1 else 1.0
         reach = math.ceil((1 if self.mode == "linear" else 2) / sharpness)
+        require_table_fits(2 * reach * max(len(positions), 1))
         pixels = np.floor(positions)[:, None] + np.arange(1 - reach, 1 + reach)
         distances = np.abs(pixels - positions[:, None]) * sharpness
         if self.mode == "linear":
@@ -257,6 +260,7 @@ class UpsampleNearest2d(Op):
 
     def apply(self, x: Array) -> Array:
         for axis, (size, scale, *_) in enumerate(self._plan(x), 2):
+            require_table_fits(size)
             # In float32, to pick the same pixels as PyTorch where a position is nearly whole.
             x = _pick(x, axis, np.floor(np.arange(size, dtype=np.float32) * np.float32(1 / scale)))
         return x

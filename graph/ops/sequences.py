@@ -9,7 +9,9 @@ from typing import ClassVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from ..limits import MAX_SEQUENCE_LENGTH, current_budget, require_at_most
 from ..op import Array, DType, MaybeStatic, OnnxOp, Static, Value, array_module, to_device
+from ..values import is_string
 
 __all__ = [
     "ConcatFromSequence",
@@ -30,6 +32,17 @@ def _elements(sequence: Value) -> list[Value]:
     if not isinstance(sequence, list):
         raise TypeError("expected a sequence, got a tensor")
     return sequence
+
+
+def require_tensors(elements: list[Value]) -> list[Value]:
+    """`elements`, as a sequence. Nested ones could double in size at each node."""
+    if any(isinstance(element, list) for element in elements):
+        raise TypeError("an element of a sequence must be a tensor, got a sequence")
+    return elements
+
+
+def _require_length(length: int) -> None:
+    require_at_most(MAX_SEQUENCE_LENGTH, length, "makes a sequence of {} tensors")
 
 
 def _index(position: np.ndarray | int, sequence: Value, past_end: bool = False) -> int:
@@ -54,7 +67,7 @@ class SequenceConstruct(OnnxOp):
     """A sequence of the inputs."""
 
     def apply(self, *tensors: MaybeStatic) -> list[Value]:
-        return list(tensors)
+        return require_tensors(list(tensors))
 
 
 class SequenceLength(OnnxOp):
@@ -80,7 +93,8 @@ class SequenceInsert(OnnxOp):
         self, sequence: MaybeStatic, tensor: MaybeStatic, position: Static | None = None
     ) -> list[Value]:
         index = _index(len(sequence) if position is None else position, sequence, past_end=True)
-        return [*sequence[:index], tensor, *sequence[index:]]
+        _require_length(len(sequence) + 1)
+        return [*sequence[:index], *require_tensors([tensor]), *sequence[index:]]
 
 
 class SequenceErase(OnnxOp):
@@ -107,9 +121,12 @@ class SplitToSequence(OnnxOp):
         if not isinstance(sizes, list):
             if sizes < 1:
                 raise ValueError(f"split must be positive, got {sizes}")
+            _require_length(-(-length // sizes))
             sizes = [min(sizes, length - start) for start in range(0, length, sizes)]
         if sum(sizes) != length or any(size < 0 for size in sizes):
             raise ValueError(f"split {sizes} does not divide the {length} elements of axis {axis}")
+        _require_length(len(sizes))
+        current_budget().spend_on_subgraphs(nodes=len(sizes))
         parts = [
             x[(slice(None),) * axis + (slice(*bounds),)]
             for bounds in itertools.pairwise(itertools.accumulate(sizes, initial=0))
@@ -126,7 +143,10 @@ class ConcatFromSequence(OnnxOp):
     def apply(self, sequence: MaybeStatic) -> Value:
         if not _elements(sequence):
             raise ValueError("the sequence is empty")
-        xp = array_module(*sequence, size=sum(element.size for element in sequence))
+        size = sum(element.size for element in sequence)
+        if is_string(sequence[0]):
+            current_budget().spend_on_strings(elements=size)
+        xp = array_module(*sequence, size=size)
         join = xp.stack if self.new_axis else xp.concatenate
         return join(sequence if xp is np else to_device(sequence), self.axis)
 

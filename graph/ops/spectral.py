@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from numpy.lib.array_utils import normalize_axis_index
 
+from ..limits import require_table_fits
 from ..op import Array, DType, OnnxNode, OnnxOp, Op, Static, canonical
 from .common import require_positive, require_shape, scalar, widened
 
@@ -181,6 +182,7 @@ class MelWeightMatrix(OnnxOp):
         high = scalar(upper_edge_hertz, "upper_edge_hertz")
         if not 0 <= low <= high:
             raise ValueError(f"the edges must be in order and not negative, got {low} and {high}")
+        require_table_fits(filters)
         mels = np.linspace(np.log1p(low / 700), np.log1p(high / 700), filters + 2, endpoint=False)
         edges = (length + 1) * 700 * np.expm1(mels) // rate
         if edges[-1] > length // 2 + 1:

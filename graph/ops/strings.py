@@ -1,13 +1,29 @@
 """Ops on strings, which are NumPy arrays of `str` objects and never reach the device."""
 
+from __future__ import annotations
+
+import contextlib
+import math
 import re
-from collections.abc import Callable
-from typing import Any, Literal
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
 
+from ..limits import (
+    MATCHING_BYTES_PER_SECOND,
+    MATCHING_SECONDS,
+    LimitError,
+    current_budget,
+    require_at_most,
+    string_bytes,
+)
 from ..op import STRING, OnnxOp, Op, TensorType
+
+if TYPE_CHECKING:
+    import regex
 
 __all__ = ["RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"]
 
@@ -16,6 +32,57 @@ _CASE_CHANGES: dict[str, Callable[[str], str]] = {
     "LOWER": str.lower,
     "UPPER": str.upper,
 }
+# Compiling a pattern spells out its counted repeats.
+_MAX_REPEATS = 100_000
+
+
+def require_usable(pattern: str) -> None:
+    try:
+        if re.search(r"\[:\^?[a-z]+:\]", pattern):
+            raise re.error("POSIX character classes are not supported")
+        re.compile(pattern, re.ASCII)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"can't use the pattern {pattern!r}: {error}.") from None
+    counts = re.findall(r"(\)\s*)?\{(\d+)", pattern)
+    nested = math.prod(max(int(count), 1) for is_group, count in counts if is_group)
+    single = sum(int(count) for is_group, count in counts if not is_group)
+    require_at_most(_MAX_REPEATS, nested * max(single, 1), "the pattern has up to {} repeats")
+
+
+def compiled(pattern: str) -> regex.Pattern[str]:
+    """Unlike `re`, this library takes a timeout."""
+    try:
+        import regex
+    except ImportError as error:
+        raise ImportError('Patterns need regex: pip install "pallas-ops[onnx]"') from error
+    return regex.compile(pattern, regex.ASCII)
+
+
+@contextlib.contextmanager
+def matching_time(texts: np.ndarray) -> Iterator[Callable[[], float]]:
+    """Gives a function for the seconds that are left to match `texts` in."""
+    budget, earned = current_budget(), string_bytes(texts) / MATCHING_BYTES_PER_SECOND
+    deadline = time.thread_time() + budget.matching_seconds_left + earned
+    try:
+        yield lambda: max(deadline - time.thread_time(), 0)
+    except TimeoutError:
+        limit = f"{MATCHING_SECONDS + earned:.0f} seconds"
+        raise LimitError(f"matching patterns takes longer than the limit of {limit}") from None
+    budget.matching_seconds_left = min(deadline - time.thread_time(), MATCHING_SECONDS)
+
+
+def padded(rows: Iterable[list[str]], fill: str) -> tuple[np.ndarray, list[int]]:
+    """Rows of new strings, filled out to one width, and how many each had."""
+    budget, kept = current_budget(), []
+    for row in rows:
+        budget.spend_on_strings(elements=len(row), new=len(row))
+        kept.append(row)
+    counts = list(map(len, kept))
+    budget.spend_on_strings(elements=len(kept) * max(counts, default=0))
+    table = np.full((len(kept), max(counts, default=0)), np.array(fill, STRING))
+    for place, row in zip(table, kept, strict=True):
+        place[: len(row)] = row
+    return table, counts
 
 
 def _each(function: Callable[..., Any], dtype: Any, *arrays: np.ndarray) -> np.ndarray:
@@ -52,15 +119,12 @@ class RegexFullMatch(_StringOp, OnnxOp):
     pattern: str
 
     def validate(self) -> None:
-        try:
-            if re.search(r"\[:\^?[a-z]+:\]", self.pattern):
-                raise re.error("POSIX character classes are not supported")
-            re.compile(self.pattern, re.ASCII)
-        except re.error as error:
-            raise ValueError(f"can't use the pattern {self.pattern!r}: {error}.") from None
+        require_usable(self.pattern)
 
     def apply(self, x: np.ndarray) -> np.ndarray:
-        return _each(lambda text: bool(re.fullmatch(self.pattern, text, re.ASCII)), bool, x)
+        pattern = compiled(self.pattern)
+        with matching_time(x) as left:
+            return _each(lambda text: bool(pattern.fullmatch(text, timeout=left())), bool, x)
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return TensorType(inputs[0].shape, np.dtype(bool))
@@ -76,11 +140,8 @@ class StringSplit(_StringOp, OnnxOp):
     maxsplit: int = -1
 
     def apply(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rows = [self._split(text) for text in _each(str, STRING, x).flat]
-        counts = np.array([len(row) for row in rows], np.int64).reshape(x.shape)
-        width = counts.max(initial=0)
-        parts = np.array([row + [""] * (width - len(row)) for row in rows], STRING)
-        return parts.reshape(*x.shape, width), counts
+        parts, counts = padded(map(self._split, _each(str, STRING, x).flat), "")
+        return parts.reshape(*x.shape, parts.shape[1]), np.array(counts, np.int64).reshape(x.shape)
 
     def _split(self, text: str) -> list[str]:
         if self.delimiter:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from ..limits import MAX_SEQUENCE_LENGTH, require_at_most, require_shape_fits
 from ..op import Array, OnnxNode, OnnxOp, Op, ShapeOnly, Static, TensorType, Value
 from .common import CountsOutputs, given_axes, integers
 from .folding import dimensions, fold
@@ -167,6 +168,7 @@ class Split(CountsOutputs):
     def validate(self) -> None:
         if self.num_outputs is not None and self.num_outputs < 1:
             raise ValueError(f"num_outputs must be positive, got {self.num_outputs}.")
+        require_at_most(MAX_SEQUENCE_LENGTH, self.num_outputs or 0, "makes {} parts")
 
     def apply(self, x: Array, split: Static | None = None) -> Value:
         axis = normalize_axis_index(self.axis, x.ndim)
@@ -253,7 +255,11 @@ class Tile(OnnxOp):
         counts = integers(repeats, "repeats")
         if len(counts) != np.ndim(x) or any(count < 0 for count in counts):
             raise ValueError(f"repeats needs a count of 0 or more for each axis, got {counts}")
-        return fold(lambda xp, x: xp.tile(x, counts), x, size=math.prod([*counts, *np.shape(x)]))
+        sizes = [count * size for count, size in zip(counts, np.shape(x), strict=True)]
+        require_shape_fits(sizes)  # `jnp.tile` would wrap around.
+        if 0 in sizes:  # NumPy would fill the other axes before it came to the empty one.
+            return fold(lambda xp, x: xp.zeros_like(x, shape=sizes), x, size=_symbolic_part(sizes))
+        return fold(lambda xp, x: xp.tile(x, counts), x, size=math.prod(sizes))
 
 
 class Expand(OnnxOp):

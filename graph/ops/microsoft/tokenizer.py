@@ -1,11 +1,11 @@
 """The tokenizer that exports of scikit-learn's text vectorisers start with."""
 
-import re
+from collections.abc import Callable
 
 import numpy as np
 
 from ...op import STRING, TensorType
-from ..strings import RegexFullMatch
+from ..strings import compiled, matching_time, padded, require_usable
 from .base import MicrosoftOp
 
 __all__ = ["Tokenizer"]
@@ -30,26 +30,28 @@ class Tokenizer(MicrosoftOp, host=True, differentiable=False):
         if bool(self.separators) == bool(self.tokenexp):
             raise ValueError("exactly one of separators and tokenexp must be set.")
         for pattern in (*self.separators, self.tokenexp):
-            RegexFullMatch(pattern)
+            require_usable(pattern)
 
     def apply(self, x: np.ndarray) -> np.ndarray:
         if x.dtype != STRING:
             raise TypeError(f"expected strings, got {x.dtype}")
-        rows = [self._tokens(text) for text in x.flat]
-        if self.mark and any(rows):
-            rows = [["\x02", *row, "\x03"] for row in rows]
-        width = max(map(len, rows), default=0)
-        padded = [row + [self.pad_value] * (width - len(row)) for row in rows]
-        return np.array(padded, STRING).reshape(*x.shape, width)
+        with matching_time(x) as left:
+            rows = (self._tokens(text, left) for text in x.flat)
+            marked = (["\x02", *row, "\x03"] if self.mark else row for row in rows)
+            table, _ = padded(marked, self.pad_value)
+        width = 0 if self.mark and table.shape[1] == 2 else table.shape[1]
+        return table[:, :width].reshape(*x.shape, width)
 
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(None if x.shape is None else (*x.shape, None), STRING)
 
-    def _tokens(self, text: str) -> list[str]:
+    def _tokens(self, text: str, seconds_left: Callable[[], float]) -> list[str]:
         tokens = [text]
         if self.tokenexp:
-            tokens = [match[0] for match in re.finditer(self.tokenexp, text, re.ASCII)]
+            matches = compiled(self.tokenexp).finditer(text, timeout=seconds_left())
+            tokens = [match[0] for match in matches]
         for separator in self.separators:
-            pattern = re.compile(separator, re.ASCII)
-            tokens = [part for x in tokens for part in pattern.split(x)[:: pattern.groups + 1]]
+            pattern = compiled(separator)
+            splits = (pattern.split(x, timeout=seconds_left()) for x in tokens)
+            tokens = [part for parts in splits for part in parts[:: pattern.groups + 1] if part]
         return [token for token in tokens if len(token) >= max(self.mincharnum, 1)]

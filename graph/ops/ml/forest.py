@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ...limits import MAX_UNROLLED_STEPS, require_at_most, require_table_fits
 from ..common import require_shape
 
 #: A node's mode is a position here, or `MEMBER`.
@@ -47,6 +48,11 @@ class Forest:
     #: The set of each `MEMBER` node as a row, filled out with NaN.
     sets: np.ndarray | None = None
 
+    def __post_init__(self) -> None:
+        require_table_fits(
+            len(self.is_leaf) * self.targets, stored=len(self.is_leaf) + len(self.votes[0])
+        )
+
     @functools.cached_property
     def depths(self) -> np.ndarray:
         """The most tests on a path through each tree. A cycle is a `ValueError`."""
@@ -56,6 +62,7 @@ class Forest:
             if not (is_ready := below.min(1) >= 0).any():
                 raise ValueError(f"the nodes below node {pending[0]} form a cycle.")
             heights[pending[is_ready]] = below[is_ready].max(1) + 1
+            require_at_most(MAX_UNROLLED_STEPS, heights[pending].max(), "a tree is {} deep")
             pending = pending[~is_ready]
         return heights[self.roots]
 

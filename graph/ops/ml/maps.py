@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...limits import require_table_fits
 from ...op import STRING, Array, OnnxNode, Op, TensorType, Value
 from ..casts import convert
 from ..common import require_positive
@@ -106,6 +107,7 @@ class CastMap(MlOp, host=True, differentiable=False):
     def validate(self) -> None:
         if self.map_form == "SPARSE":
             require_positive(max_map=self.max_map)
+            require_table_fits(self.max_map)
 
     def apply(self, x: Value) -> np.ndarray:
         keys, values = _entries(x)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...limits import require_table_fits
 from ...op import Array, Value
 from ..common import position_of
 from .base import (
@@ -83,6 +84,7 @@ class SVMClassifier(Classifier):
             matrix("coefficients", self.coefficients, classes)
             return
         pairs = classes * (classes - 1) // 2
+        require_table_fits(pairs * vectors, stored=self.coefficients.size)
         for name, size in {
             "vectors_per_class": classes,
             "coefficients": (classes - 1) * vectors,
