@@ -5,7 +5,8 @@ from its result, are traced with x64 on. The value returns to 32 bits by saturat
 index or a length, and otherwise with a check: see `values.to_device`.
 
 A double keeps its 64 bits until it meets a float32 or an op that has no 64-bit form. On the way to
-a classical operator, where a rounding can choose another branch, it always keeps them.
+a classical operator or a large threshold, where a rounding can choose another branch, it always
+keeps them.
 """
 
 from __future__ import annotations
@@ -23,15 +24,15 @@ import numpy as np
 from jax import Array, lax
 
 from .analysis import all_nodes, value_producers
-from .application import apply_node, as_tuple, can_fold
+from .application import apply_node, as_static, as_tuple, can_fold
 from .roles import Role
+from .sources import Constant, Parameter
 from .values import (
     FOLD_LIMIT,
     Int64,
     TensorType,
     Value,
     canonical,
-    concrete,
     is_float,
     is_static,
     is_symbolic,
@@ -40,6 +41,7 @@ from .values import (
     to_device,
     too_wide,
     unseen,
+    x64_is_on,
 )
 
 if TYPE_CHECKING:
@@ -56,6 +58,14 @@ _OVERFLOWING = frozenset(
     | {"ReduceL1", "ReduceL2", "ReduceProd", "ReduceSum", "ReduceSumSquare"}
 )
 _PRODUCTS = frozenset({"Einsum", "Gemm", "MatMul"})
+# The kinds that have a 64-bit form, besides those that fold or are elementwise.
+_WIDE_KINDS = frozenset({"ConcatFromSequence", "Hardmax", "SplitToSequence", "TopK"})
+_COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+# The kinds that only hand values on, whatever their widths.
+_PASSING = frozenset(
+    {"SequenceAt", "SequenceConstruct", "SequenceErase", "SequenceInsert", "SequenceLength"}
+    | {"Optional", "OptionalGetElement", "OptionalHasElement"}
+)
 # The operators of `ai.onnx.ml` that only move a double, or round it to float32 first.
 _MOVING = frozenset({"ArrayFeatureExtractor", "FeatureVectorizer"})
 
@@ -70,22 +80,26 @@ def apply_at_full_width(
 
     Inputs and results may be `Int64`. `exact` says that the node is one of `exact_nodes`.
     """
-    if jax.config.jax_enable_x64:
+    if x64_is_on():
+        return apply(node, inputs, context)
+    if node.op.kind in _PASSING and _is_built_in(node.op):
         return apply(node, inputs, context)
     data = _leaves([x for i, x in enumerate(inputs) if _role(node, i) is not Role.STATIC])
     if exact and (any(map(_is_double, data)) or _cast_target(node, inputs) == np.float64):
         return _in_64_bits(apply, node, inputs, context)
-    if not node.subgraphs and _needs_64_bits(node, inputs, data):
+    # A constant that doesn't fit is an error where it goes to the device, which is the clearest.
+    can_widen = _has_64_bit_form(node) and not _folds(node.op, data)
+    if can_widen and _needs_64_bits(node, inputs, data) and not any(map(too_wide, data)):
         return _in_64_bits(apply, node, inputs, context)
     return _in_32_bits(apply, node, inputs, context)
 
 
 def exact_nodes(nodes: Sequence[Node]) -> set[int]:
-    """Which of `nodes`, given producers first, are classical operators or lead to one."""
+    """Which of `nodes`, given producers first, need every bit of a double or lead to one."""
     exact: set[int] = set()
     for node in reversed(nodes):
         inner = (x for body in node.subgraphs for x in all_nodes(body))
-        if any(_is_classical(x.op) for x in (node, *inner)):
+        if any(_is_classical(x.op) or _has_large_threshold(x) for x in (node, *inner)):
             exact.add(node.index)
         if node.index in exact:
             exact.update(value_producers(node))
@@ -135,8 +149,6 @@ def widened(value: Value) -> Value:
 
 def _needs_64_bits(node: Node, inputs: Sequence[Value], data: list[Value]) -> bool:
     op = node.op
-    if not _has_64_bit_form(node) or any(map(too_wide, data)) or _folds(op, data):
-        return False
     floats = [x for x in data if isinstance(x, Array) and is_float(x.dtype)]
     if (target := _cast_target(node, inputs)) is not None and canonical(target) != target:
         source = jnp.result_type(_array(inputs[0])) if _is_numbers(inputs[0]) else None
@@ -277,7 +289,7 @@ def _running_subgraphs_of(op: Op) -> Iterator[None]:
 def _fetched(node: Node, inputs: Sequence[Value]) -> list[Value]:
     """`inputs`, with all the bits of the `Static` ones."""
     return [
-        concrete(x) if x is not None and _role(node, position) is Role.STATIC else x
+        as_static(x) if _role(node, position) is Role.STATIC else x
         for position, x in enumerate(inputs)
     ]
 
@@ -287,10 +299,8 @@ def _in_full(value: Value) -> Value:
 
 
 def _carried(value: Value) -> Value:
-    return widened(value) if isinstance(value, Int64) else _rounded_if_double(value)
-
-
-def _rounded_if_double(value: Value) -> Value:
+    if isinstance(value, Int64):
+        return widened(value)
     return to_device(value) if is_wide(value) and is_float(value.dtype) else value
 
 
@@ -328,16 +338,20 @@ def _tagged_if_wide(value: Value, source: str) -> Value:
 
 def _has_64_bit_form(node: Node) -> bool:
     op = node.op
-    is_simple = op.folds or op.elementwise or "Sequence" in op.kind or "Optional" in op.kind
-    return is_simple and _is_built_in(op) and not (op.random or op.runs_on_host or op.weights())
+    if op.runs_on_host:
+        return op.kind in ("NonZero", "Unique") and _is_built_in(op)
+    is_simple = op.folds or op.elementwise or op.kind in _WIDE_KINDS
+    has_other_inputs = op.random or node.weight_names or node.tied
+    return is_simple and _is_built_in(op) and not has_other_inputs
 
 
 def _folds(op: Op, data: Sequence[Value]) -> bool:
     """Whether NumPy computes the op, and so with 64 bits."""
     if not op.folds or not all(map(can_fold, data)):
         return False
-    shapes = map(np.shape, data) if op.elementwise else ()
-    return math.prod(jnp.broadcast_shapes(*shapes)) <= FOLD_LIMIT
+    if not op.elementwise or math.prod(map(np.size, data)) <= FOLD_LIMIT:
+        return True
+    return math.prod(jnp.broadcast_shapes(*map(np.shape, data))) <= FOLD_LIMIT
 
 
 def _cast_target(node: Node, inputs: Sequence[Value]) -> np.dtype | None:
@@ -352,6 +366,16 @@ def _is_built_in(op: Op) -> bool:
 
 def _is_classical(op: Op) -> bool:
     return op.onnx_domain == "ai.onnx.ml" and op.kind not in _MOVING
+
+
+def _has_large_threshold(node: Node) -> bool:
+    """Whether it compares with a double whose whole neighbours float32 can't tell apart."""
+    if node.op.onnx_name not in _COMPARISONS:
+        return False
+    sources = [node.graph.nodes[index].op for index in node.producers]
+    stored = [x.apply() for x in sources if isinstance(x, Constant)]
+    stored += [x.weight.init for x in sources if isinstance(x, Parameter)]
+    return any(np.any((abs(x) >= 2**24) & (abs(x) < 2**53)) for x in stored if _is_double(x))
 
 
 def _is_operand(node: Node, position: int) -> bool:

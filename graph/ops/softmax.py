@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from numpy.lib.array_utils import normalize_axis_index
 
 from ..op import Array, OnnxNode, OnnxOp, Op
-from .common import require_float, widened
+from .common import position_of, require_float, widened
 
 __all__ = ["Hardmax", "LogSoftmax", "Softmax"]
 
@@ -39,7 +39,7 @@ def log_softmax(x: Array, axis: int) -> Array:
 
 
 def _is_first_maximum(x: Array, axis: int) -> Array:
-    return jax.nn.one_hot(jnp.argmax(x, axis), x.shape[axis], dtype=bool, axis=axis)
+    return jax.nn.one_hot(position_of("max", x, axis), x.shape[axis], dtype=bool, axis=axis)
 
 
 def _apply_on_axis(function: Callable[..., Array], x: Array, axis: int, flatten: bool) -> Array:

@@ -45,6 +45,7 @@ OVERFLOWS = {
     "moved": "a = Reshape(x, square) b = Transpose(a) c = Mul(b, b) z = Concat<axis = 0>(c, a)",
     "chosen": "a = Mul(x, prime) b = Greater(a, x) z = Where(b, a, x)",
     "position": "a = Mul(x, prime) z = ArgMin(a)",
+    "greatest": "a = Mul(x, prime) n = Shape(square) z, i = TopK(a, n)",
     "from a position": "a = ArgMax(x) b = Mul(a, prime) z = Mul(b, prime)",
     "from a test": "a = Less(x, zero) b = Cast<to = 7>(a) c = Mul(b, prime) z = Mul(c, prime)",
     "from int32": "a = Cast<to = 6>(x) b = Cast<to = 7>(a) z = Mul(b, b)",
@@ -97,6 +98,7 @@ def test_int32_still_wraps():
 @pytest.mark.parametrize(
     "nodes",
     [
+        "a = Mul(x, prime) z = Unique(a)",
         "a = NonZero(x) b = Mul(a, prime) z = Mul(b, prime)",
         "a = Gather(x, places) b = Gather(x, two) c = Range(zero, b, two) z = Mul(a, a)",
         "a = Gather(x, two) b = Range(zero, a, two) c = Mul(a, prime) d = Mul(c, c) z = Add(b, d)",
@@ -148,6 +150,40 @@ def test_positions_from_a_mask_train_and_export_without_a_callback():
 
 
 TIMES = np.float64([[1700000000], [1700000030], [1700000000.5], [1700000000.6]])
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    tiers(
+        {
+            "difference": "y = Sub(x, split)",
+            "greatest": "z, y = TopK<axis = 0>(x, two)",
+            "least": "z, y = TopK<axis = 0, largest = 0>(x, two)",
+            "distinct": "a, b, y = Unique(x)",
+            "whole": "y = Cast<to = 7>(x)",
+        },
+        {"greatest"},
+    ),
+)
+def test_a_double_that_is_given_whole_is_read_whole(nodes):
+    constants = {"split": np.float64(1700000000.5), "two": np.int64([2])}
+    model = parse(f"g (double[N, 1] x) => (y) {{ {nodes} }}", **constants)
+    assert_matches_onnxruntime(model, TIMES)
+
+
+def test_hardmax_reads_all_of_a_double():
+    model = parse("g (double[N, 1] x) => (y) { y = Hardmax<axis = 0>(x) }")
+    assert as_function(model)(TIMES)[0].ravel().tolist() == [0, 1, 0, 0]
+
+
+@pytest.mark.parametrize("split", [1700000000.5, [[1700000000.0]] * 4])
+def test_a_split_that_is_spelled_as_a_comparison_is_not_rounded(split):
+    text = "g (double[4, 1] x) => (y) { y = LessOrEqual(x, split) }"
+    model = parse(text, split=np.float64(split))
+    assert_matches_onnxruntime(model, TIMES)
+    with pytest.raises(NodeError, match="jax_enable_x64"):
+        jax.jit(as_function(model))(TIMES)
+    assert_matches_onnxruntime(parse(text, split=np.float64(0.1)), TIMES - 1.7e9, jit=True)
 
 
 def stump(votes, split=1700000000.5):
