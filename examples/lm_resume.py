@@ -89,10 +89,11 @@ class Snapshots:
     def close(self) -> None:
         try:
             self._wait()
+            with self._reporting():
+                self.checkpointer.close()
         finally:
             self.thread.shutdown()
             self._clear_staging()
-        self.checkpointer.close()
 
     def _wait(self) -> None:
         with self._reporting():
