@@ -27,7 +27,10 @@ SIGNATURES = {
     rb"{\\rtf": ("an RTF file", "save it as plain text"),
     rb"version https://git-lfs": ("a Git LFS pointer", "run `git lfs pull`"),
 }
-COLUMNS = "prompt|answer|completion|instruction|input|output|question|response|messages|text"
+COLUMNS = (
+    "prompt|answer|completion|instruction|input|output|question|response|messages|text|"
+    "system|user|assistant|role|content|label"
+)
 
 
 def read(path: Path, plain_text: bool = False) -> dict[Place, Json]:

@@ -26,7 +26,7 @@ CONVERSATIONS = "messages", "conversations", "conversation"
 ANSWERS = "answer", "completion", "response", "output"
 REASONINGS = "reasoning_content", "reasoning", "thinking"
 # Where one of these is false or 0, a record or a turn is not learnt.
-SWITCHES = "weight", "train", "training", "label", "kto_tag"
+SWITCHES = "weight", "loss_weight", "loss_scale", "loss", "train", "training", "label", "kto_tag"
 # Without these, a record would teach something else.
 UNSUPPORTED = {
     "it chooses the tokens to learn": ("loss_mask", "mask", "masked", "train_detail"),
@@ -102,6 +102,9 @@ def _record(value: Json, note: Note) -> Record | None:
 
 def _content(fields: Record, given: Record) -> Record:
     _refuse_unsupported(fields)
+    for key in "function_call", "tool_calls":
+        if fields.get(key) and fields[key] not in ("auto", "none"):  # Those are a request's option.
+            raise ValueError(f'"{key}" belongs in the assistant\'s message that makes the call')
     conversation = next((key for key in CONVERSATIONS if key in fields), None)
     if conversation and not {"prompt", "answer"} <= fields.keys():
         return _conversation(fields, _continued(fields, conversation))
@@ -109,7 +112,7 @@ def _content(fields: Record, given: Record) -> Record:
         return _instruction(fields)
     if "prompt" in fields:
         return _prompted(fields, given)
-    for key in "prompt", "instruction", "messages":
+    for key in "prompt", "instruction", *CONVERSATIONS, "text":
         if key in given and "text" not in fields:
             raise ValueError(f'"{key}" is null')
     if "text" not in fields:
@@ -260,6 +263,8 @@ def _switched_off(fields: Record, is_text: bool = False) -> str | None:
                     f'"label" is {_shown(fields[key])}: make it false to leave this out, '
                     "or rename it if it is a class"
                 )
+        elif key == "loss" and not isinstance(fields[key], bool):  # A model's score of the record.
+            continue
         elif (value := fields.pop(key)) not in (0, 1):
             raise ValueError(f'"{key}" must be 0 or 1, or false or true, got {_shown(value)}')
         elif not value:

@@ -33,6 +33,8 @@ def sharegpt(**turns):
         ({"messages": [USER], "completion": [REPLY]}, ONE),
         ({"messages": [USER, REPLY], "completion": "x"}, ONE),
         ({"messages": [USER, REPLY | {"train": False}, AGAIN, LAST]}, SECOND),
+        ({"messages": [USER, REPLY | {"loss": False}, AGAIN, LAST]}, SECOND),
+        ({"messages": [USER, REPLY | {"loss_scale": 0}, AGAIN, LAST]}, SECOND),
         ({"prompt": [USER, REPLY, AGAIN], "completion": [LAST]}, SECOND),
         ({"prompt": "q", "completion": [REPLY]}, ONE),
         (sharegpt(system="z", human="q", gpt="x"), SYSTEM),
@@ -81,6 +83,12 @@ def test_each_ignored_field_is_named_once(read, capsys):
     assert second.endswith('line 4: "label" is ignored.')
 
 
+@pytest.mark.parametrize("field", [{"loss": 0.0}, {"loss": 2.3}, {"function_call": "auto"}])
+def test_a_score_or_an_option_of_a_request_is_only_ignored(read, field, capsys):
+    assert read(PAIR | field) == {1: PAIR}
+    assert f'"{next(iter(field))}" is ignored' in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("record", "message"),
     [
@@ -90,6 +98,9 @@ def test_each_ignored_field_is_named_once(read, capsys):
         (PAIR | {"completion": "y"}, '"answer" and "completion" differ'),
         (PAIR | {"input": "i"}, '"input" has no place'),
         (PAIR | {"images": ["a.png"]}, '"images" is not supported'),
+        (PAIR | {"function_call": {"name": "f"}}, '"function_call" belongs in the assistant'),
+        (chat("q", "x") | {"tool_calls": [{"name": "f"}]}, '"tool_calls" belongs in the assistant'),
+        ({"text": None}, '"text" is null'),
         ({"prompt": "q", "chosen": "x", "rejected": "y"}, "this is a preference pair"),
         ({"prompt": [USER, REPLY], "completion": "y"}, '"prompt" ends with the assistant'),
         ({"prompt": None, "answer": "x"}, '"prompt" is null'),
@@ -126,6 +137,7 @@ def test_plain_text_is_one_document(tmp_path):
         ("a.csv", b"a,b\n1,2", "is a CSV"),
         ("a.jsonl", b'"prompt";"answer"\nq;x', "is a CSV"),
         ("a.txt", "q\tx\nr\ty".encode("utf-16"), "is a CSV or TSV"),
+        ("a.txt", b"user,assistant\nq,x", "is a CSV"),
         ("a.txt", gzip.compress(b"{}", mtime=0), "is a gzip file"),
         ("a", b"PAR1\x15\x04", "is a Parquet file"),
         ("a.yaml", b"- prompt: q", "is not JSON"),
