@@ -1,6 +1,5 @@
 """A conversation's tokens, through the model's chat template, checked for what that drops."""
 
-import contextlib
 import inspect
 import json
 from collections.abc import Iterable, Iterator
@@ -51,6 +50,7 @@ class Chat:
             _check_prompt(prompt, record, range(checked, number))
             yield self._turn(record, number, self._encode(prompt))
             checked = number + 1
+        self._check_tools(record | {"messages": messages[:checked]})
         for key in self._unread(record):
             note(f'a message\'s "{key}" is ignored by the chat template')
         if checked < len(messages):
@@ -76,14 +76,30 @@ class Chat:
         _check_answer(learnt, messages[number], number)
         return Turn(ids, start)
 
+    def _check_tools(self, record: Record) -> None:
+        """Finding a tool's name in the text proves little: a message may use the same word."""
+        if "tools" in record and self._is_same(record, tools=None):
+            raise ValueError('the chat template drops "tools"')
+        messages = record["messages"]
+        for number in (i for i, message in enumerate(messages) if "tool_calls" in message):
+            bare = [*messages[:number], _without(messages[number], "tool_calls")]
+            if self._is_same(record | {"messages": messages[: number + 1]}, messages=bare):
+                raise ValueError(f"the chat template drops the tool calls of message {number + 1}")
+
     def _unread(self, record: Record) -> Iterator[str]:
         """The messages' other fields, without which the template gives the same text."""
         messages = record["messages"]
         for key in dict.fromkeys(k for x in messages for k in x if k not in CHECKED_FIELDS):
-            without = [{k: v for k, v in x.items() if k != key} for x in messages]
-            with contextlib.suppress(ValueError):  # The template needs it.
-                if self._render(record, without) == self._render(record, messages):
-                    yield key
+            if self._is_same(record, messages=[_without(x, key) for x in messages]):
+                yield key
+
+    def _is_same(self, record: Record, **changes: Json) -> bool:
+        """Whether the template gives the same text after those changes to the record."""
+        try:
+            before, after = (self._render(x, x["messages"]) for x in (record, record | changes))
+        except ValueError:  # The template needs what was taken out.
+            return False
+        return before == after
 
     def _render(self, record: Record, messages: list[Record], **options: bool) -> str:
         tools, settings = record.get("tools"), record.get("chat_template_kwargs", {})
@@ -126,6 +142,10 @@ def _check_answer(learnt: str, message: Record, number: int) -> None:
                 f"the chat template or the tokenizer drops or changes the {name} of message "
                 f"{number + 1}: the model would learn {learnt[:60]!r}"
             )
+
+
+def _without(message: Record, key: str) -> Record:
+    return {name: value for name, value in message.items() if name != key}
 
 
 def _names(tools: Iterable[Json]) -> list[str]:

@@ -130,6 +130,16 @@ def test_a_template_that_drops_part_of_a_conversation_is_refused(content, fields
         encode([{"messages": [system, user, reply | fields]}], pretrained)
 
 
+def test_a_message_that_names_a_tool_does_not_hide_that_the_template_drops_it():
+    pretrained, search = tiny_model("{# tool #}" + TEMPLATE), [{"name": "search"}]
+    record = chat("Please search.", "I will search.")
+    with pytest.raises(ValueError, match='drops "tools"'):
+        encode([record | {"tools": search}], pretrained)
+    record["messages"][1]["tool_calls"] = search
+    with pytest.raises(ValueError, match="drops the tool calls of message 2"):
+        encode([record], pretrained)
+
+
 def test_reasoning_is_learnt_and_a_field_that_the_template_skips_is_named(capsys):
     record = chat("q", " x ") | {"chat_template_kwargs": {"mood": "!", "colour": "red"}}
     record["messages"][1] |= {"reasoning_content": "hm", "name": "n", "id": 3}
