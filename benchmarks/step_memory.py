@@ -2,8 +2,8 @@
 
     python -m benchmarks.step_memory
 
-The graph is that of examples/llama.py in bfloat16, with float32 weights and AdamW. This needs the
-`test` extra and no GPU. Attention takes its blockwise form, since cuDNN compiles only on a GPU.
+The graph is that of examples/lm/llama.py in bfloat16, with float32 weights and AdamW. This needs
+the `test` extra and no GPU. Attention takes its blockwise form, since cuDNN compiles only on a GPU.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import numpy as np
 import optax
 
 import graph
-from examples import llama
+from examples.lm import llama
 from graph.ops.attention import dispatch
 from tests import support
 

@@ -27,21 +27,20 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
-import llama
-import lm_data
-import lm_files
-import lm_flags
-import lm_folder
-import lm_records
-import lm_resume
+import lm.data
+import lm.files
+import lm.flags
+import lm.folder
+import lm.records
+import lm.resume
 import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from lm_data import Sequence
-from lm_files import Adapter, Pretrained
-from lm_resume import Snapshots, Tree
-from lm_sampling import Sampler
-from lm_sampling import sample as sample  # Programs import it from here too.
+from lm import llama
+from lm.data import Sequence
+from lm.files import Adapter, Pretrained
+from lm.resume import Snapshots, Tree
+from lm.sampling import Sampler
 from tqdm import tqdm
 
 from graph import Graph, Model, checkpoint, lora, merge_lora, mixed_precision
@@ -63,9 +62,9 @@ def make_step(model: Model, optimiser: optax.GradientTransformation, mesh: Mesh)
     """One training step, in which each device takes its own rows of the batch."""
 
     @jax.shard_map(mesh=mesh, in_specs=(REPLICATED, REPLICATED, BY_ROWS), out_specs=REPLICATED)
-    def mean_loss(params: Params, frozen: Params, batch: lm_data.Rows) -> jax.Array:
+    def mean_loss(params: Params, frozen: Params, batch: lm.data.Rows) -> jax.Array:
         # Devices hold different numbers of answer tokens, so all divide by the total.
-        count = jax.lax.psum((batch.labels != lm_data.IGNORE).sum(dtype="float32"), "data")
+        count = jax.lax.psum((batch.labels != lm.data.IGNORE).sum(dtype="float32"), "data")
         tokens, labels, *segments = batch
         share, _ = model.apply(params, frozen, tokens, labels, count, *segments, training=True)
         return jax.lax.psum(share, "data")
@@ -74,7 +73,7 @@ def make_step(model: Model, optimiser: optax.GradientTransformation, mesh: Mesh)
     def step(
         params: Params,
         optimiser_state: optax.OptState,
-        batch: lm_data.Rows,
+        batch: lm.data.Rows,
         frozen: Params | None = None,
     ) -> tuple:
         loss, gradients = jax.value_and_grad(mean_loss)(params, frozen or {}, batch)
@@ -94,7 +93,7 @@ def make_optimiser(learning_rate: float, steps: int) -> optax.GradientTransforma
 def train(
     model: Model,
     params: Params,
-    batches: Iterator[lm_data.Rows],
+    batches: Iterator[lm.data.Rows],
     steps: int,
     learning_rate: float,
     frozen: Params | None = None,
@@ -146,7 +145,7 @@ def open_snapshots(args: argparse.Namespace, stored: Params) -> Snapshots:
 
 def count_steps(args: argparse.Namespace, rows: int) -> int:
     """One pass by default, but a run that resumes keeps the length that it started with."""
-    started = lm_resume.find(args.output / "snapshots") if args.save_every else []
+    started = lm.resume.find(args.output / "snapshots") if args.save_every else []
     if started and not args.epochs:
         return int(started[-1].settings["--steps"])
     return math.ceil((args.epochs or 1) * rows / args.batch_size)
@@ -154,7 +153,7 @@ def count_steps(args: argparse.Namespace, rows: int) -> int:
 
 def describe(args: argparse.Namespace, records: int, sequences: list[Sequence], rows: int) -> str:
     tokens = sum(len(x.tokens) for x in sequences)
-    learnt = sum(len(x.labels) - x.labels.count(lm_data.IGNORE) for x in sequences)
+    learnt = sum(len(x.labels) - x.labels.count(lm.data.IGNORE) for x in sequences)
     seen = args.steps * args.batch_size
     share = f"only {seen:,} of the {rows:,} rows" if seen < rows else f"{seen / rows:.2f} passes"
     return (
@@ -182,7 +181,7 @@ def save(
             pretrained.save(folder, weights, adapter, args.overwrite)
         except FileExistsError:
             print(f"warning: a model was put in {folder} during this run.", file=sys.stderr)
-            pretrained.save(folder := lm_folder.unused(folder.resolve()), weights, adapter, False)
+            pretrained.save(folder := lm.folder.unused(folder.resolve()), weights, adapter, False)
     except OSError as error:
         sys.exit(f"error: could not save in {folder}: {error}")
     print(f"Saved {folder / 'model.safetensors'}")
@@ -191,7 +190,7 @@ def save(
 
 
 def main(argv: list[str] | None = None) -> list[float]:
-    args = lm_flags.parse(argv, __doc__)
+    args = lm.flags.parse(argv, __doc__)
     if args.coordinator:
         jax.distributed.initialize(
             args.coordinator, args.processes, args.process_id, cluster_detection_method="deactivate"
@@ -201,22 +200,22 @@ def main(argv: list[str] | None = None) -> list[float]:
     if args.batch_size % devices:
         sys.exit(f"error: --batch-size {args.batch_size} can't be split over {devices} devices.")
     try:  # Whatever can be wrong with the files shows before any training.
-        records = lm_records.read(args.data, args.plain_text) if args.data else None
+        records = lm.records.read(args.data, args.plain_text) if args.data else None
         pretrained, stored = (
-            lm_files.load(args.model) if args.model else (lm_files.untrained(llama.Config()), {})
+            lm.files.load(args.model) if args.model else (lm.files.untrained(llama.Config()), {})
         )
         config, tokenizer, ends = pretrained.config, pretrained.tokenizer, pretrained.ends
         if records:
-            sequences = lm_data.encode_records(args.data, records, tokenizer, ends, args.length)
-            data = lm_data.to_rows(sequences, args.length if args.pack else None)
+            sequences = lm.data.encode_records(args.data, records, tokenizer, ends, args.length)
+            data = lm.data.to_rows(sequences, args.length if args.pack else None)
             args.steps = args.steps or count_steps(args, len(data.tokens))
             if "text" in next(iter(records.values())):
                 prompt = sequences[0].tokens[:8]
             else:
                 prompt, ends = sequences[0].prompt, [*ends, sequences[0].labels[-1]]
         else:
-            data = lm_data.encode_text(
-                lm_data.python_manual(), tokenizer.backend_tokenizer, args.length
+            data = lm.data.encode_text(
+                lm.data.python_manual(), tokenizer.backend_tokenizer, args.length
             )
             prompt = tokenizer.encode("The value of ")
         g = training_graph(config, args)
@@ -225,7 +224,7 @@ def main(argv: list[str] | None = None) -> list[float]:
         params, frozen = jax.device_get(model.load(stored, key) if args.model else model.init(key))
         if args.output and is_first_host:
             size = sum(weight.nbytes for weight in (params | frozen).values())
-            lm_folder.check(args.output, args.overwrite, size)
+            lm.folder.check(args.output, args.overwrite, size)
         base = base_model(args) if args.lora else None
         snapshots = open_snapshots(args, stored) if args.save_every else None
         del stored  # Or the first device would hold the weights twice.
@@ -238,7 +237,7 @@ def main(argv: list[str] | None = None) -> list[float]:
     print(f"Training {size:,} parameters on {devices} × {jax.devices()[0].device_kind}")
     if snapshots and snapshots.step:
         print(f"Resuming after step {snapshots.step}")
-    batches = lm_data.shuffled_batches(data, args.batch_size, args.seed)
+    batches = lm.data.shuffled_batches(data, args.batch_size, args.seed)
     with contextlib.closing(snapshots) if snapshots else contextlib.nullcontext():
         params, losses = train(
             model, params, batches, args.steps, args.learning_rate, frozen, snapshots

@@ -3,11 +3,12 @@
 import functools
 import json
 
-import llama
-import lm_data
-import lm_files
-from lm_data import IGNORE
+import lm.data
+import lm.files
+from lm import llama
+from lm.data import IGNORE
 
+from graph import Graph
 from tests.graph.helpers import normal
 
 TINY = llama.Config(
@@ -39,7 +40,7 @@ RECORDS = [
 
 
 def tiny_model(template=TEMPLATE):
-    pretrained = lm_files.untrained(TINY)
+    pretrained = lm.files.untrained(TINY)
     pretrained.tokenizer.chat_template = template
     return pretrained
 
@@ -59,9 +60,17 @@ def write_records(path, records):
     return path
 
 
+def logits(config, weights, tokens):
+    """Of every position, from the whole model with no cache."""
+    g = Graph()
+    hidden, head = llama.decoder(config, g.input("int32", ("batch", "length")))
+    g.output(hidden @ head.T)
+    return g.compile().apply(weights, {}, tokens)[0]
+
+
 def encode(records, pretrained=None, limit=999):
     pretrained, lines = pretrained or tiny_model(), dict(enumerate(records, 1))
-    return lm_data.encode_records("data", lines, pretrained.tokenizer, pretrained.ends, limit)
+    return lm.data.encode_records("data", lines, pretrained.tokenizer, pretrained.ends, limit)
 
 
 def shown(records, pretrained=None, limit=999):

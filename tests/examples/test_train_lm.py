@@ -12,13 +12,13 @@ import subprocess
 import sys
 
 import jax
-import llama
-import lm_data
-import lm_files
+import lm.data
+import lm.files
 import numpy as np
 import pytest
 import train_lm
-from lm_sampling import Sampler
+from lm import llama
+from lm.sampling import Sampler
 from safetensors.numpy import save_file
 from transformers import GenerationConfig
 
@@ -29,6 +29,7 @@ from .language_models import (
     RECORDS,
     TINY,
     encode,
+    logits,
     save_tiny_model,
     tiny_model,
     tiny_weights,
@@ -57,10 +58,10 @@ def reference_model(config):
 
 def single_device_loss(folder):
     """The mean over `RECORDS`, with each in a row of its own."""
-    pretrained, checkpoint = lm_files.load(str(folder))
-    data = lm_data.to_rows(encode(RECORDS, pretrained))
+    pretrained, checkpoint = lm.files.load(str(folder))
+    data = lm.data.to_rows(encode(RECORDS, pretrained))
     model = reference_model(pretrained.config)
-    count = np.float32((data.labels != lm_data.IGNORE).sum())
+    count = np.float32((data.labels != lm.data.IGNORE).sum())
     return float(model.apply(*model.load(checkpoint), *data, count)[0])
 
 
@@ -105,7 +106,7 @@ def test_lora_with_every_other_option_changes_only_its_targets_and_resumes(
     losses = train_lm.main(arguments)
     assert losses[0] == pytest.approx(single_device_loss(tmp_path), rel=1e-2)
     assert single_device_loss(tmp_path / "out") < losses[-1] < losses[0]
-    before, after = (lm_files.load(str(folder))[1] for folder in (tmp_path, tmp_path / "out"))
+    before, after = (lm.files.load(str(folder))[1] for folder in (tmp_path, tmp_path / "out"))
     assert before.keys() == after.keys()
     changed = {
         name.split(".")[-2] for name in before if not np.array_equal(before[name], after[name])
@@ -130,7 +131,7 @@ def losses_on_one_device(implementation):
     params, _ = random_weights(model)
     optimiser = train_lm.make_optimiser(0.03, 3)
     step = train_lm.make_step(model, optimiser, jax.sharding.Mesh(jax.devices()[:1], ("data",)))
-    batch = lm_data.Batch(np.int32([[5, 9, 2, 7]]), np.int32([[-100, 2, 7, 256]]))
+    batch = lm.data.Batch(np.int32([[5, 9, 2, 7]]), np.int32([[-100, 2, 7, 256]]))
     state, losses = jax.jit(optimiser.init)(params), []
     for _ in range(3):
         params, state, loss = step(params, state, batch)
@@ -199,15 +200,15 @@ def test_the_shard_index_says_which_weights_count(tmp_path):
     stray, first = {name: x + 1 for name, x in weights.items()}, next(iter(weights))
     save_file(stray, tmp_path / "model.fp16.safetensors")
     with pytest.raises(ValueError, match=r"needs a config.json, a model.safetensors"):
-        lm_files.load(str(tmp_path))
+        lm.files.load(str(tmp_path))
     save_file({first: weights[first]}, tmp_path / "a.safetensors")
     save_file(weights | {first: stray[first]}, tmp_path / "b.safetensors")
     index = {"weight_map": dict.fromkeys(weights, "b.safetensors") | {first: "a.safetensors"}}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
-    np.testing.assert_equal(jax.device_get(lm_files.load(str(tmp_path))[1]), weights)
+    np.testing.assert_equal(jax.device_get(lm.files.load(str(tmp_path))[1]), weights)
     (tmp_path / "a.safetensors").unlink()
     with pytest.raises(ValueError, match=r"a\.safetensors: No such file"):
-        lm_files.load(str(tmp_path))
+        lm.files.load(str(tmp_path))
 
 
 def test_a_missing_folder_is_named(tmp_path):
@@ -216,12 +217,12 @@ def test_a_missing_folder_is_named(tmp_path):
 
 
 def test_a_tokenizer_file_neither_pads_nor_cuts_the_data(arguments, tmp_path):
-    tokenizer = lm_files.untrained(TINY).tokenizer.backend_tokenizer
+    tokenizer = lm.files.untrained(TINY).tokenizer.backend_tokenizer
     tokenizer.enable_padding(length=3)
     tokenizer.enable_truncation(3)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     records = [{"prompt": text, "answer": ""} for text in ("a", "abcde")]
-    sequences = encode(records, lm_files.load(str(tmp_path))[0])
+    sequences = encode(records, lm.files.load(str(tmp_path))[0])
     assert [len(sequence.tokens) for sequence in sequences] == [1, 5]
 
 
@@ -231,10 +232,10 @@ def test_saving_keeps_what_training_does_not_change(arguments, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(settings))
     generation = {"eos_token_id": [256, 7], "temperature": 0.7}  # With no `do_sample`.
     (tmp_path / "generation_config.json").write_text(json.dumps(generation))
-    before, weights = lm_files.load(str(tmp_path))
+    before, weights = lm.files.load(str(tmp_path))
     (out := tmp_path / "out").mkdir()
     before.save(out, weights)
-    after, _ = lm_files.load(str(out))
+    after, _ = lm.files.load(str(out))
     assert json.loads((out / "config.json").read_text()) == settings
     assert json.loads((out / "generation_config.json").read_text()).items() >= generation.items()
     assert after.tokenizer.chat_template == before.tokenizer.chat_template is not None
@@ -247,18 +248,18 @@ def test_saving_over_another_model_keeps_none_of_its_settings(tmp_path):
     first.generation = GenerationConfig(eos_token_id=7)
     for pretrained in first, tiny_model(template=None):
         pretrained.save(tmp_path, tiny_weights(TINY))
-    loaded, _ = lm_files.load(str(tmp_path))
+    loaded, _ = lm.files.load(str(tmp_path))
     assert (loaded.tokenizer.chat_template, set(loaded.ends)) == (None, {256})
 
 
-def test_a_plain_llama_is_saved_and_loaded_with_a_bare_tokenizer(tmp_path):
-    llama.save(tmp_path, TINY, lm_data.byte_tokenizer(), tiny_weights(TINY))
-    config, tokenizer, weights = llama.load(str(tmp_path))
-    assert config == TINY
-    assert tokenizer.encode("!#<|endoftext|>").ids == [0, 2, 256]
+def test_a_plain_llama_is_saved_and_loaded(tmp_path):
+    lm.files.untrained(TINY).save(tmp_path, tiny_weights(TINY))
+    pretrained, weights = lm.files.load(str(tmp_path))
+    assert pretrained.config == TINY
+    assert pretrained.tokenizer.encode("!#<|endoftext|>") == [0, 2, 256]
     np.testing.assert_equal(jax.device_get(weights), tiny_weights(TINY))
     with pytest.raises(ValueError, match="a plain Llama has no qk_norm"):
-        llama.save(tmp_path, dataclasses.replace(TINY, qk_norm=True), tokenizer, weights)
+        lm.files.untrained(dataclasses.replace(TINY, qk_norm=True))
 
 
 @pytest.mark.parametrize(
@@ -274,8 +275,8 @@ def test_a_flag_that_would_do_nothing_is_refused(flag, capsys):
 @pytest.mark.slow
 def test_packed_rows_give_the_loss_of_the_same_conversations_unpacked():
     sequences, params, one = encode(RECORDS), tiny_weights(TINY), np.float32(1)
-    expected, _ = reference_model(TINY).apply(params, {}, *lm_data.to_rows(sequences), one)
-    tokens, labels, segments = lm_data.to_rows(sequences, 300)
+    expected, _ = reference_model(TINY).apply(params, {}, *lm.data.to_rows(sequences), one)
+    tokens, labels, segments = lm.data.to_rows(sequences, 300)
     model = llama.loss_graph(TINY, packed=True).compile()
     apart, joined = (
         model.apply(params, {}, tokens, labels, one, x)[0] for x in (segments, 0 * segments)
@@ -290,22 +291,23 @@ def test_sampling_with_the_cache_follows_the_whole_model_and_compiles_once():
     config = dataclasses.replace(TINY, num_hidden_layers=2, windows={1: 3}, qk_norm=True)
     config = dataclasses.replace(config, tie_word_embeddings=False)
     params, sampler = tiny_weights(config), Sampler(config, 12)
-    whole, tokens = llama.next_token_graph(config).compile(), sampler(params, [5, 9, 2], ends=[])
-    logits = [whole.apply(params, {}, np.array([tokens]), i)[0] for i in range(2, 11)]
-    assert tokens == [5, 9, 2, *map(np.argmax, jax.device_get(logits))]
+    tokens = sampler(params, [5, 9, 2], ends=[])
+    assert tokens == [5, 9, 2, *logits(config, params, np.int32([tokens]))[0, 2:-1].argmax(-1)]
     assert len(set(tokens[3:])) > 4
     assert sampler(params, tokens[:5], ends=tokens[5:6]) == tokens[:6]
-    drawn = train_lm.sample(whole, params, [5, 9, 2], 9, end=-1)
-    assert sampler(params, [5, 9, 2], ends=[], temperature=0.6) == drawn != tokens
+    drawn = sampler(params, [5, 9, 2], ends=[], temperature=0.6)
+    noise = 0.6 * np.random.default_rng(0).gumbel(size=(9, config.vocab_size))
+    scores = logits(config, params, np.int32([drawn]))[0, 2:-1] + noise
+    assert drawn == [5, 9, 2, *scores.argmax(-1)] != tokens
     assert sampler.step._cache_size() == 1
 
 
 KILLED_AT_STEP_8 = """
-import itertools, os, signal, lm_data, train_lm
-def batches(*arguments, original=lm_data.shuffled_batches):
+import itertools, os, signal, lm.data, train_lm
+def batches(*arguments, original=lm.data.shuffled_batches):
     yield from itertools.islice(original(*arguments), 7)
     os.kill(os.getpid(), signal.SIGKILL)
-lm_data.shuffled_batches = batches
+lm.data.shuffled_batches = batches
 train_lm.main()
 """
 

@@ -4,13 +4,14 @@ import codecs
 import json
 import re
 
-import lm_data
-import lm_records
+import lm.data
+import lm.records
 import numpy as np
 import pytest
 import train_lm
-from lm_data import IGNORE
+from lm.data import IGNORE
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
 
 from .language_models import RECORDS, TEMPLATE, chat, encode, shown, tiny_model, write_records
 
@@ -69,7 +70,7 @@ def test_records_as_other_tools_save_them(tmp_path):
         ),
     ]
     saved, meant = zip(*saved_and_meant, strict=True)
-    assert tuple(lm_records.read(write_records(tmp_path / "data.jsonl", saved)).values()) == meant
+    assert tuple(lm.records.read(write_records(tmp_path / "data.jsonl", saved)).values()) == meant
 
 
 def test_a_turn_of_weight_0_is_not_learnt():
@@ -78,15 +79,11 @@ def test_a_turn_of_weight_0_is_not_learnt():
     assert shown([record]) == ["u:q$\na:x$\nu:r$\na:[y$]"]
 
 
-def test_pairs_become_rows_with_a_bare_tokenizer(tmp_path):
+def test_pairs_become_padded_rows():
     records = [{"prompt": "!#", "answer": "$"}, {"prompt": "", "answer": "!"}]
-    pairs = lm_data.read_pairs(write_records(tmp_path / "data.jsonl", records))
-    assert pairs == [(1, "!#", "$"), (2, "", "!")]
-    tokens, labels = lm_data.encode_pairs(pairs, lm_data.byte_tokenizer(), 256, 3)
+    tokens, labels = lm.data.to_rows(encode(records, limit=3), padding=256)
     assert tokens.tolist() == [[0, 2, 3], [256, 0, 256]]
     assert labels.tolist() == [[IGNORE, 3, 256], [0, 256, IGNORE]]
-    with pytest.raises(ValueError, match="line 1: 3 tokens, but --length is 2"):
-        lm_data.encode_pairs(pairs, lm_data.byte_tokenizer(), 256, 2)
 
 
 def test_answers_past_the_length_are_reported_by_their_line(capsys):
@@ -171,15 +168,21 @@ def sentencepiece(style, single):
 @pytest.mark.parametrize("single", ["<s> $A", "<s> $A </s>"])
 def test_sentencepiece_adds_nothing_between_a_prompt_and_its_answer(style, single):
     tokenizer = sentencepiece(style, single)
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+
+    def encode_pair(prompt, answer):
+        records = {1: {"prompt": prompt, "answer": answer}}
+        return lm.data.encode_records("data", records, wrapped, [1], 99)
+
     pairs = [('{"bird": "', 'heron"}'), ("4 =", " 4"), ("he", "ron"), ("bird: ", "heron")]
     for prompt, answer in pairs:
-        [tokens], [labels] = lm_data.encode_pairs([(1, prompt, answer)], tokenizer, 1, 99)
+        [(tokens, labels)] = encode_pair(prompt, answer)
         learnt = [tokenizer.id_to_token(x) for x in labels if x != IGNORE]
         assert "".join(learnt).replace("▁", " ") == f"{answer}</s>"
         before = [0, *tokenizer.encode(prompt, add_special_tokens=False).ids]
-        assert tokens[: len(tokens) + 1 - len(learnt)].tolist() == before
+        assert tokens[: len(tokens) + 1 - len(learnt)] == before
     with pytest.raises(ValueError, match="can't spell the answer, only 'hen'"):
-        lm_data.encode_pairs([(1, "bird", "henß")], tokenizer, 1, 99)
+        encode_pair("bird", "henß")
 
 
 def test_each_token_of_a_text_is_learnt_once():
@@ -189,8 +192,8 @@ def test_each_token_of_a_text_is_learnt_once():
 
 def test_packing_keeps_each_sequence_whole_and_wastes_little():
     lengths = np.random.default_rng(0).integers(1, 65, 200)
-    sequences = [lm_data.Sequence([i] * n, [i] * n) for i, n in enumerate(lengths)]
-    rows = lm_data.to_rows(sequences, 64)
+    sequences = [lm.data.Sequence([i] * n, [i] * n) for i, n in enumerate(lengths)]
+    rows = lm.data.to_rows(sequences, 64)
     fewest = max(lengths.sum() / 64, (lengths > 32).sum())  # No packing can do better.
     assert len(rows.tokens) < 1.05 * fewest
     found = {}
@@ -208,7 +211,7 @@ def test_packing_keeps_each_sequence_whole_and_wastes_little():
 def test_files_as_editors_save_them(tmp_path, encoding, separator):
     path = tmp_path / "data.jsonl"
     path.write_bytes((separator.join(LINES) + separator).encode(encoding))
-    assert list(lm_records.read(path).values()) == RECORDS
+    assert list(lm.records.read(path).values()) == RECORDS
 
 
 @pytest.mark.parametrize(

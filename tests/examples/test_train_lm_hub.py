@@ -3,10 +3,10 @@
 import functools
 
 import jax
-import llama
-import lm_files
+import lm.files
 import numpy as np
 import pytest
+from lm import llama
 
 from graph import Graph, ops
 from tests.support.tiers import full
@@ -22,7 +22,7 @@ LABELS = np.int32([[-100] * (len(PROMPT) - 1) + ANSWER])
 @functools.cache
 def decoded():
     """The hidden states and the head's weight, and the pullback from them to the weights."""
-    pretrained, checkpoint = lm_files.load("HuggingFaceTB/SmolLM2-135M")
+    pretrained, checkpoint = lm.files.load("HuggingFaceTB/SmolLM2-135M")
     g = Graph()
     g.output(*llama.decoder(pretrained.config, g.input("int32", (None, None))))
     model = g.compile("xla")

@@ -4,13 +4,13 @@ import itertools
 from functools import partial
 
 import jax
-import llama
-import lm_data
+import lm.data
 import numpy as np
 import optax
 import pytest
 import train_lm
 from jax.sharding import NamedSharding, PartitionSpec
+from lm import llama
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import pallas_ops
@@ -50,7 +50,7 @@ def test_the_step_of_smollm2_compiles_with_the_kernels(devices, layers):
         train_lm.make_step(model, optimiser, mesh),
         placed(params),
         placed(jax.eval_shape(optimiser.init, params)),
-        placed(lm_data.Batch(tokens, tokens), "data"),
+        placed(lm.data.Batch(tokens, tokens), "data"),
         donate_argnums=(0, 1),
     )
     names = {kernel.name for kernel in program.kernels}
@@ -63,13 +63,13 @@ def test_the_step_of_smollm2_compiles_with_the_kernels(devices, layers):
 
 def tiny_problem(rows, length):
     """A batch of real text in 2309 tokens, whose rows of logits are long and start unaligned."""
-    text, vocab = lm_data.python_manual(), 2309
+    text, vocab = lm.data.python_manual(), 2309
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
     tokenizer.train_from_iterator(
         [text], trainers.BpeTrainer(vocab_size=vocab, show_progress=False)
     )
-    batch = next(lm_data.shuffled_batches(lm_data.encode_text(text, tokenizer, length), rows, 0))
+    batch = next(lm.data.shuffled_batches(lm.data.encode_text(text, tokenizer, length), rows, 0))
     assert batch.labels.max() > 2048
     sizes = {"hidden_size": 32, "intermediate_size": 64, "head_dim": 8, "num_hidden_layers": 1}
     config = llama.Config(vocab_size=vocab, **sizes)

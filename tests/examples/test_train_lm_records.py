@@ -3,7 +3,7 @@
 import gzip
 import json
 
-import lm_records
+import lm.records
 import pytest
 
 from .language_models import RECORDS, TEMPLATE, chat, shown, tiny_model, write_records
@@ -15,7 +15,7 @@ ONE, SYSTEM, SECOND = "u:q$\na:[x$]", "s:z$\nu:q$\na:[x$]", "u:q$\na:x$\nu:r$\na
 
 @pytest.fixture
 def read(tmp_path):
-    return lambda *records: lm_records.read(write_records(tmp_path / "data.jsonl", records))
+    return lambda *records: lm.records.read(write_records(tmp_path / "data.jsonl", records))
 
 
 def sharegpt(**turns):
@@ -121,14 +121,14 @@ def test_a_field_that_cannot_be_honoured_is_refused(read, record, message):
 @pytest.mark.parametrize("indent", [None, 2])
 def test_a_json_array(tmp_path, name, encoding, indent):
     (path := tmp_path / name).write_text(json.dumps(RECORDS, indent=indent), encoding)
-    assert lm_records.read(path) == {f"record {i}": x for i, x in enumerate(RECORDS, 1)}
+    assert lm.records.read(path) == {f"record {i}": x for i, x in enumerate(RECORDS, 1)}
 
 
 def test_plain_text_is_one_document(tmp_path):
     (path := tmp_path / "notes.TXT").write_bytes("[1] Cafe\u0301 \r\n\r\n  b\r\n".encode("utf-16"))
-    assert lm_records.read(path) == {1: {"text": "[1] Café\n\n  b"}}
+    assert lm.records.read(path) == {1: {"text": "[1] Café\n\n  b"}}
     path.write_text("prompt,answer")
-    assert lm_records.read(path, plain_text=True) == {1: {"text": "prompt,answer"}}
+    assert lm.records.read(path, plain_text=True) == {1: {"text": "prompt,answer"}}
 
 
 @pytest.mark.parametrize(
@@ -153,4 +153,4 @@ def test_plain_text_is_one_document(tmp_path):
 def test_a_file_that_cannot_be_read_is_named_for_what_it_is(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=f"{name},? {message}"):
-        lm_records.read(tmp_path / name)
+        lm.records.read(tmp_path / name)

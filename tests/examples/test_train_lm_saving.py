@@ -8,9 +8,9 @@ import shutil
 from pathlib import Path
 
 import jax
-import lm_files
-import lm_folder
-import lm_resume
+import lm.files
+import lm.folder
+import lm.resume
 import numpy as np
 import pytest
 import train_lm
@@ -47,7 +47,7 @@ def without_spares(files):
 
 
 def save(folder, overwrite=True):
-    lm_folder.save(folder, lambda staged: fill(staged, NEW), overwrite)
+    lm.folder.save(folder, lambda staged: fill(staged, NEW), overwrite)
 
 
 class Killed(BaseException):
@@ -121,13 +121,13 @@ def test_without_links_a_model_is_saved_but_not_replaced(tmp_path, monkeypatch):
     fill(tmp_path, MINE)
     save(tmp_path)
     with pytest.raises(OSError, match="has no links"):
-        lm_folder.check(tmp_path, overwrite=True, size=0)
+        lm.folder.check(tmp_path, overwrite=True, size=0)
     assert visible(tmp_path) == NEW | MINE
 
 
 def test_too_little_room_shows_before_training(tmp_path):
     with pytest.raises(OSError, match="has room for"):
-        lm_folder.check(tmp_path / "a" / "b", overwrite=False, size=2**60)
+        lm.folder.check(tmp_path / "a" / "b", overwrite=False, size=2**60)
     assert not any(tmp_path.iterdir())
 
 
@@ -138,7 +138,7 @@ def test_a_model_is_replaced_only_when_asked(tmp_path, monkeypatch):
         return {name: 0 * x for name, x in params.items()}, []
 
     def is_trained(name):
-        return not load_file(tmp_path / name / "model.safetensors")[lm_files.EMBEDDING].any()
+        return not load_file(tmp_path / name / "model.safetensors")[lm.files.EMBEDDING].any()
 
     monkeypatch.setattr(train_lm, "train", train)
     monkeypatch.chdir(tmp_path)
@@ -157,7 +157,7 @@ def test_snapshots_delete_only_their_own_files(tmp_path):
     mine = dict.fromkeys(["0/a", "2/a", "9/a", "best/a", "a.orbax-checkpoint-tmp/a", "7"], "mine")
     fill(tmp_path, mine)
     for step in 1, 2, 3:
-        snapshots = lm_resume.Snapshots(tmp_path, 1, {"--lora-targets": "q"})
+        snapshots = lm.resume.Snapshots(tmp_path, 1, {"--lora-targets": "q"})
         assert snapshots.restore({"x": jax.numpy.float32(0)}) == {"x": step - 1}
         snapshots.save_if_due(step, {"x": jax.numpy.float32(step)})
         snapshots.close()
@@ -169,7 +169,7 @@ def test_snapshots_delete_only_their_own_files(tmp_path):
 
 @pytest.mark.parametrize("release", ["1", "2"])
 def test_a_released_folder_opens(release):
-    pretrained, weights = lm_files.load(str(RELEASED / release))
+    pretrained, weights = lm.files.load(str(RELEASED / release))
     assert pretrained.config == TINY
     assert pretrained.tokenizer.encode("!#<|endoftext|>") == [0, 2, 256]
     stored = load_file(RELEASED / release / "model.safetensors")

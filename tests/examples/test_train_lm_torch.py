@@ -3,19 +3,27 @@
 import dataclasses
 
 import jax
-import llama
-import lm_files
+import lm.files
 import numpy as np
 import peft
 import pytest
 import torch
 import train_lm
 import transformers
+from lm import llama
 from safetensors.numpy import save_file
 
 from tests.graph.helpers import assert_close
 
-from .language_models import RECORDS, TINY, save_tiny_model, tiny_model, tiny_weights, write_records
+from .language_models import (
+    RECORDS,
+    TINY,
+    logits,
+    save_tiny_model,
+    tiny_model,
+    tiny_weights,
+    write_records,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimised")]
 
@@ -59,7 +67,7 @@ def test_loss_and_gradients(name, tmp_path):
     expected = theirs(torch.tensor(ids), labels=torch.tensor(ids)).loss
     expected.backward()
 
-    pretrained, weights = lm_files.load(str(tmp_path))
+    pretrained, weights = lm.files.load(str(tmp_path))
     model = llama.loss_graph(pretrained.config).compile()
     inputs = ids[:, :-1], ids[:, 1:], np.float32(38)
     step = jax.jit(jax.value_and_grad(lambda params: model.apply(params, {}, *inputs)[0]))
@@ -80,14 +88,14 @@ def test_loss_and_gradients(name, tmp_path):
 def test_a_stored_head_counts_as_it_does_in_transformers(head, tmp_path):
     save_tiny_model(tmp_path)
     weights = dict(tiny_weights(TINY))
-    weights[lm_files.HEAD] = weights[lm_files.EMBEDDING] * (-1 if head == "different" else 1)
+    weights[lm.files.HEAD] = weights[lm.files.EMBEDDING] * (-1 if head == "different" else 1)
     if head == "alone":
-        del weights[lm_files.EMBEDDING]
+        del weights[lm.files.EMBEDDING]
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
-    pretrained, loaded = lm_files.load(str(tmp_path))
-    assert (lm_files.HEAD in loaded) == (head == "different")
+    pretrained, loaded = lm.files.load(str(tmp_path))
+    assert (lm.files.HEAD in loaded) == (head == "different")
     ids = np.int32([[5, 9, 2]])
-    ours, _ = llama.next_token_graph(pretrained.config).compile().apply(loaded, {}, ids, 2)
+    ours = logits(pretrained.config, loaded, ids)[:, -1]
     pretrained.save(tmp_path / "out", loaded)
     for folder in tmp_path, tmp_path / "out":
         theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor(ids))
@@ -97,7 +105,7 @@ def test_a_stored_head_counts_as_it_does_in_transformers(head, tmp_path):
 @pytest.mark.parametrize("targets", ["_proj", r"layers\.1\..*[qn]_proj"])
 def test_peft_loads_the_adapter_and_gives_the_merged_logits(targets, tmp_path):
     config = dataclasses.replace(TINY, num_hidden_layers=2)
-    lm_files.untrained(config).save(base := tmp_path / "base", tiny_weights(config))
+    lm.files.untrained(config).save(base := tmp_path / "base", tiny_weights(config))
     data, out = write_records(tmp_path / "data.jsonl", RECORDS[:2]), tmp_path / "out"
     flags = ["--lora=3", f"--lora-targets={targets}", "--steps=6", "--learning-rate=0.1"]
     train_lm.main(

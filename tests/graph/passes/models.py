@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from examples import llama
+from examples.lm import llama
 from graph import Graph, ops
 from tests.graph.helpers import KEY, normal
 from tests.support.layers import conv_norm, random_checkpoint

@@ -1,14 +1,13 @@
-"""Sampling, with a cache of keys and values or without. Each way compiles one program."""
+"""Sampling with a cache of keys and values, in one compiled program."""
 
 import functools
 from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
-import llama
 import numpy as np
 
-from graph import Model
+from . import llama
 
 TEMPERATURE = 0.6
 
@@ -48,18 +47,6 @@ class Sampler:
                 if tokens[-1] in ends:
                     break
         return tokens
-
-
-def sample(model: Model, params: dict, prompt: list[int], count: int, end: int) -> list[int]:
-    """`prompt` and up to `count` more tokens, from `llama.next_token_graph`, which has no cache."""
-    rng, tokens = np.random.default_rng(0), list(prompt)
-    for _ in range(count):
-        buffer = np.pad(tokens, (0, len(prompt) + count - len(tokens)))[None]
-        logits, _ = model.apply(params, {}, buffer, len(tokens) - 1)
-        tokens.append(_draw(logits, TEMPERATURE, rng))
-        if tokens[-1] == end:
-            break
-    return tokens
 
 
 def _draw(logits: jax.Array, temperature: float, rng: np.random.Generator) -> int:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
-from lm_sampling import TEMPERATURE
+from .sampling import TEMPERATURE
 
 
 def positive(kind: type) -> Callable[[str], float]:

@@ -6,24 +6,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-import lm_formats
-import lm_records
 import numpy as np
-from lm_chat import Chat, Turn, spells
-from lm_formats import Place
-from lm_records import Note, Record
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from . import formats
+from .chat import Chat, Turn, spells
+from .formats import Place
+from .records import Note, Notes, Record
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 IGNORE = -100  # The label of a position that is left out of the loss.
-
-
-class Pair(NamedTuple):
-    line: Place
-    prompt: str
-    answer: str
 
 
 class Sequence(NamedTuple):
@@ -79,23 +73,6 @@ def encode_text(text: str, tokenizer: Tokenizer, length: int) -> Batch:
     return Batch(windows[:, :-1], windows[:, 1:])
 
 
-def read_pairs(path: Path) -> list[Pair]:
-    """The lines of a file that has only prompt and answer pairs."""
-    records = lm_records.read(path)
-    pairs = lm_formats.for_each(path, records, lambda i, x: Pair(i, **lm_records.pair(x)))
-    return list(pairs.values())
-
-
-def encode_pairs(pairs: list[Pair], tokenizer: Tokenizer, end: int, limit: int) -> Batch:
-    """A padded row for each pair. Only the answer, and the `end` token after it, have labels."""
-    sequences = []
-    for line, prompt, answer in pairs:
-        sequences += _joined([_pair_turn(prompt, answer, tokenizer, end)])
-        if (length := len(sequences[-1].tokens)) > limit:
-            raise ValueError(f"line {line}: {length} tokens, but --length is {limit}.")
-    return Batch(*to_rows(sequences, padding=end))
-
-
 def encode_records(
     path: Path,
     records: dict[Place, Record],
@@ -104,7 +81,7 @@ def encode_records(
     limit: int,
 ) -> list[Sequence]:
     """Sequences of up to `limit` tokens, with labels for the texts, the answers and their ends."""
-    chat, notes, bare = Chat(tokenizer, ends), lm_records.Notes(path), tokenizer.backend_tokenizer
+    chat, notes, bare = Chat(tokenizer, ends), Notes(path), tokenizer.backend_tokenizer
 
     def encode(place: Place, record: Record) -> list[Sequence]:
         if "text" in record:
@@ -123,7 +100,7 @@ def encode_records(
             notes.at(place)(f"{lost} of {len(turns)} answers end past --length, and are left out")
         return _joined(fitting)
 
-    encoded = lm_formats.for_each(path, records, encode)
+    encoded = formats.for_each(path, records, encode)
     notes.print()
     return [x for some in encoded.values() for x in some]
 

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import jax
-import lm_folder
 import orbax.checkpoint as ocp
+
+from .folder import STAGING, refuse_link
 
 Tree = TypeVar("Tree")
 METADATA = "_CHECKPOINT_METADATA"
@@ -52,8 +53,8 @@ class Snapshots:
     """Keeps the latest snapshot in `folder`, which all hosts must share."""
 
     def __init__(self, folder: Path, every: int, settings: dict[str, str]) -> None:
-        for path in folder, folder / lm_folder.STAGING:
-            lm_folder.refuse_link(path)
+        for path in folder, folder / STAGING:
+            refuse_link(path)
         self.folder, self.every, self.settings = folder.resolve(), every, settings
         self.step, self.latest, before = max(find(self.folder), default=(0, None, settings))
         if changed := [name for name in settings if before.get(name) != settings[name]]:
@@ -62,7 +63,7 @@ class Snapshots:
                 "remove it, or choose another --output."
             )
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.staging = self.folder / lm_folder.STAGING
+        self.staging = self.folder / STAGING
         self._clear_staging()
         self.checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
         self.thread, self.pending = ThreadPoolExecutor(1), list[Future[None]]()

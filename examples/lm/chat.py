@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import jinja2
-from lm_formats import Json
-from lm_records import Note, Record, is_answer
+
+from .formats import Json
+from .records import Note, Record, is_answer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

@@ -1,16 +1,11 @@
 """The decoder of Llama, Qwen2 and Qwen3, built from the Op IR, with Hugging Face's weight names."""
 
 import dataclasses
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import jax
 import numpy as np
 
 from graph import Graph, Tensor, ops
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,14 +56,6 @@ def loss_graph(config: Config, dtype: str = "float32", packed: bool = False) -> 
     segments = g.input("int32", ("batch", "length"), name="segments") if packed else None
     hidden, head = decoder(config, tokens, dtype, segments=segments)
     g.output(ops.LinearCrossEntropy()(hidden, head, labels, denominator=denominator))
-    return g
-
-
-def next_token_graph(config: Config, dtype: str = "float32") -> Graph:
-    """The logits of the token after `position`. It takes the same weights as `loss_graph`."""
-    g = Graph()
-    hidden, head = decoder(config, g.input("int32", ("batch", "length"), name="tokens"), dtype)
-    g.output(hidden[:, g.input("int32", (), name="position")] @ head.T)
     return g
 
 
@@ -161,20 +148,3 @@ def _mlp(config: Config, x: Tensor) -> Tensor:
     gate = _linear(config, x, config.intermediate_size, "mlp.gate_proj")
     up = _linear(config, x, config.intermediate_size, "mlp.up_proj")
     return _linear(config, ops.SiluGate()(gate, up), config.hidden_size, "mlp.down_proj")
-
-
-def load(model: str) -> tuple[Config, "Tokenizer", dict[str, jax.Array]]:
-    """`lm_files.load`, without the chat template and the generation settings."""
-    import lm_files  # It imports this module, and transformers.
-
-    pretrained, weights = lm_files.load(model)
-    return pretrained.config, pretrained.tokenizer.backend_tokenizer, weights
-
-
-def save(
-    folder: Path, config: Config, tokenizer: "Tokenizer", params: dict[str, jax.Array]
-) -> None:
-    """Writes a plain Llama to a folder that `load` and transformers both read."""
-    import lm_files
-
-    lm_files.untrained(config, tokenizer).save(folder, params)

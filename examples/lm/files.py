@@ -11,15 +11,15 @@ from typing import Any, TypeVar
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It advises installing PyTorch.
 
 import jax
-import llama
-import lm_data
-import lm_folder
 import numpy as np
 import transformers
 from huggingface_hub import snapshot_download
 from safetensors.flax import load_file, save_file
-from tokenizers import Tokenizer
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerFast
+
+from . import llama
+from .data import byte_tokenizer
+from .folder import save as save_folder
 
 T = TypeVar("T")
 Weights = dict[str, jax.Array]
@@ -86,7 +86,7 @@ class Pretrained:
             except Exception as error:  # On a full disk, each library raises its own.
                 raise OSError(error) from error
 
-        lm_folder.save(Path(folder), write, overwrite)
+        save_folder(Path(folder), write, overwrite)
 
     def _write(self, folder: Path, weights: Weights) -> None:
         save_file(dict(weights), folder / "model.safetensors", metadata={"format": "pt"})
@@ -97,12 +97,12 @@ class Pretrained:
             self.generation.to_json_file(folder / "generation_config.json")
 
 
-def untrained(config: llama.Config, tokenizer: Tokenizer | None = None) -> Pretrained:
-    """A plain Llama of that shape, by default with a token for each byte."""
-    tokenizer = tokenizer or lm_data.byte_tokenizer()
+def untrained(config: llama.Config) -> Pretrained:
+    """A plain Llama of that shape, with a token for each byte."""
+    tokenizer = byte_tokenizer()
     ours = "rope_scaling", "biased", "qk_norm", "windows"
     if given := [name for name in ours if getattr(config, name)]:
-        raise ValueError(f"a plain Llama has no {given[0]}; use lm_files.load for such a model.")
+        raise ValueError(f"a plain Llama has no {given[0]}; load such a model from its folder.")
     fields = {name: value for name, value in vars(config).items() if name not in ours}
     end = tokenizer.id_to_token(config.eos_token_id)
     return Pretrained(

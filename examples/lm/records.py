@@ -10,8 +10,8 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import lm_formats
-from lm_formats import Json, Place
+from . import formats
+from .formats import Json, Place
 
 Record = dict[str, Json]
 Note = Callable[[str], None]
@@ -58,13 +58,13 @@ class Notes:
     def print(self) -> None:
         for text, (first, *others) in self.places.items():
             more = f" and {len(others):,} more" if others else ""
-            print(f"warning: {lm_formats.where(self.path, first)}{more}: {text}.", file=sys.stderr)
+            print(f"warning: {formats.where(self.path, first)}{more}: {text}.", file=sys.stderr)
 
 
 def read(path: Path, plain_text: bool = False) -> dict[Place, Record]:
     """The records to learn from, each by its place in the file."""
-    notes, values = Notes(path), lm_formats.read(path, plain_text)
-    parsed = lm_formats.for_each(path, values, lambda place, x: _record(x, notes.at(place)))
+    notes, values = Notes(path), formats.read(path, plain_text)
+    parsed = formats.for_each(path, values, lambda place, x: _record(x, notes.at(place)))
     notes.print()
     if not any(parsed.values()):
         raise ValueError(f"{path} has no record to learn from.")
@@ -76,15 +76,11 @@ def is_answer(message: Record) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
-def pair(record: Record) -> dict[str, str]:
-    return {key: _text(record, key) for key in ("prompt", "answer")}
-
-
 def _record(value: Json, note: Note) -> Record | None:
     """Each step takes the fields that it uses out of `fields`, so what is left was ignored."""
     if not isinstance(value, dict):
         raise ValueError(EXPECTED)
-    fields = _filled(lm_formats.composed(value))
+    fields = _filled(formats.composed(value))
     if switch := _switched_off(fields, is_text="text" in fields and "prompt" not in fields):
         note(f'left out, as "{switch}" asks')
         return None

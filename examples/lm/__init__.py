@@ -1,0 +1,1 @@
+"""What `train_lm.py` is made of: the model, its files, its data, snapshots and sampling."""
