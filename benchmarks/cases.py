@@ -1,21 +1,28 @@
 """The work that `run.py` and `benchmarks.gpu` check and time: each op with its rivals."""
 
 import dataclasses
-import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 import pallas_ops
 from benchmarks import rivals
 
-Function: TypeAlias = Callable[..., Any]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Tree: TypeAlias = Array | Sequence["Tree"]
+Function: TypeAlias = Callable[..., Tree]
+TorchFunction: TypeAlias = Callable[..., "Tensor"]
 Sweep: TypeAlias = Mapping[str, tuple[int, ...]]  # Fields of `Tuning`, or an op's own arguments.
 
 ACTIVATIONS = (
@@ -46,14 +53,14 @@ class Case:
     inputs: Callable[[], tuple[Array, ...]]
     ours: dict[str, Function]
     rivals: dict[str, Function] = dataclasses.field(default_factory=dict)
-    torch: Function | None = None  # Takes the `torch` module, then the inputs.
-    liger: Function | None = None  # Takes Liger's `functional` module, then the inputs.
+    torch: TorchFunction | None = None  # Takes the `torch` module, then the inputs.
+    liger: TorchFunction | None = None  # Takes Liger's `functional` module, then the inputs.
     torch_gradients: int = 0  # How many leading inputs PyTorch differentiates with respect to.
     donate: bool = False  # Whether the first input is donated.
-    major: bool = True  # Only these are worth the time that `torch.compile` takes.
+    compile_torch: bool = True  # Whether `torch.compile` is worth the time that it takes.
     memory_bound: bool = True  # Whether a copy of the first input is a ceiling worth showing.
     rowwise: bool = False  # Whether all inputs and results can be cut along their first axis.
-    slack: float = 1  # Multiplies the tolerance.
+    tolerance_factor: float = 1
     sweep: Sweep = dataclasses.field(default_factory=dict)
     cpu_rounds: int = 21  # Fewer where a call takes seconds.
 
@@ -61,16 +68,16 @@ class Case:
 _repeat = jax.jit(jnp.resize, static_argnums=1)
 
 
-def _random(shape: tuple[int, ...], dtype: Any, draw: Callable[[int], np.ndarray]) -> Array:
+def _random(shape: tuple[int, ...], dtype: DTypeLike, draw: Callable[[int], np.ndarray]) -> Array:
     values = draw(min(math.prod(shape), PERIOD)).astype(jnp.dtype(dtype))
     return jax.device_put(values.reshape(shape)) if values.size < PERIOD else _repeat(values, shape)
 
 
-def normal(shape: tuple[int, ...], dtype: Any, seed: int = 0, scale: float = 1) -> Array:
+def normal(shape: tuple[int, ...], dtype: DTypeLike, seed: int = 0, scale: float = 1) -> Array:
     return _random(shape, dtype, lambda n: np.random.default_rng(seed).normal(0, scale, n))
 
 
-def positive(shape: tuple[int, ...], dtype: Any, seed: int) -> Array:
+def positive(shape: tuple[int, ...], dtype: DTypeLike, seed: int) -> Array:
     """Valid as a divisor, and as the base of a power."""
     return _random(shape, dtype, lambda n: np.random.default_rng(seed).uniform(0.5, 4, n))
 
@@ -85,7 +92,7 @@ def _labels(rows: int, vocab: int, masked: int = 0) -> Array:
     return jax.device_put(labels)
 
 
-def labelled(rows: int, vocab: int, dtype: Any) -> tuple[Array, Array]:
+def labelled(rows: int, vocab: int, dtype: DTypeLike) -> tuple[Array, Array]:
     return normal((rows, vocab), dtype), _labels(rows, vocab)
 
 
@@ -94,7 +101,17 @@ def logits_shapes(shrink: int) -> list[tuple[int, int, str]]:
     return [(max(r // shrink, 1), v, dtype) for r, v in shapes for dtype in ("float32", "bfloat16")]
 
 
-def _torch_loss(torch: Any, logits: Any, labels: Any) -> Any:
+def with_gradients(function: Function) -> Function:
+    """The value and the gradients of the float operands, for a cotangent that is the value."""
+
+    def step(*operands: Array) -> Tree:
+        value, pullback = jax.vjp(function, *operands)
+        return value, [x for x in pullback(value) if x.dtype != jax.dtypes.float0]
+
+    return step
+
+
+def _torch_loss(torch: ModuleType, logits: "Tensor", labels: "Tensor") -> "Tensor":
     return torch.nn.functional.cross_entropy(logits.float(), labels.long())
 
 
@@ -103,7 +120,7 @@ def _loss_and_grad(logits: Array, labels: Array) -> tuple[Array, Array]:
     return losses.mean(), gradient
 
 
-def _liger_loss(liger: Any, logits: Any, labels: Any) -> Any:
+def _liger_loss(liger: ModuleType, logits: "Tensor", labels: "Tensor") -> "Tensor":
     """Liger at its fastest writes over the logits, which its later releases do only if asked."""
     can_ask = "in_place" in inspect.signature(liger.liger_cross_entropy).parameters
     options = {"in_place": True} if can_ask else {}
@@ -113,7 +130,7 @@ def _liger_loss(liger: Any, logits: Any, labels: Any) -> Any:
 def loss(rows: int, vocab: int, dtype: str) -> Case:
     return Case(
         f"cross_entropy, loss and gradient, {dtype} [{rows}, {vocab}]",
-        functools.partial(labelled, rows, vocab, dtype),
+        partial(labelled, rows, vocab, dtype),
         {
             "value_and_grad(cross_entropy)": jax.value_and_grad(pallas_ops.cross_entropy),
             "cross_entropy_and_grad": _loss_and_grad,
@@ -131,52 +148,56 @@ def loss(rows: int, vocab: int, dtype: str) -> Case:
     )
 
 
-def row_losses(rows: int, vocab: int, dtype: str, **options: Any) -> Case:
+def row_losses(rows: int, vocab: int, dtype: str, **options: float) -> Case:
     """With no mean, so that the reference can take a block of rows at a time."""
 
     def by_vjp(logits: Array, labels: Array) -> tuple[Array, Array]:
-        apart = functools.partial(pallas_ops.cross_entropy, reduction="none", **options)
-        losses, pullback = jax.vjp(lambda logits: apart(logits, labels), logits)
+        per_row = partial(pallas_ops.cross_entropy, reduction="none", **options)
+        losses, pullback = jax.vjp(lambda logits: per_row(logits, labels), logits)
         return losses, pullback((labels % 7 + 1).astype(losses.dtype))[0]
 
     return Case(
         ", ".join([f"cross_entropy of each row, {dtype} [{rows}, {vocab}]", *options]),
-        functools.partial(labelled, rows, vocab, dtype),
+        partial(labelled, rows, vocab, dtype),
         {
             "vjp(cross_entropy)": by_vjp,
-            "cross_entropy_and_grad": functools.partial(
-                pallas_ops.cross_entropy_and_grad, **options
-            ),
+            "cross_entropy_and_grad": partial(pallas_ops.cross_entropy_and_grad, **options),
         },
         donate=True,
         rowwise=True,
     )
 
 
-def head(tokens: int, width: int, vocab: int, dtype: str, masked: int = 0) -> Case:
-    def inputs() -> tuple[Array, Array, Array]:
-        # Small logits: rounding one of 4 to bfloat16 would move its probability by 1.6%.
-        weight = normal((vocab, width), dtype, 2, 0.5 * width**-0.5)
-        return normal((tokens, width), dtype), weight, _labels(tokens, vocab, masked)
+def _hidden_and_weight(
+    tokens: int, width: int, vocab: int, dtype: str, seed: int = 0
+) -> tuple[Array, Array]:
+    # Small logits: rounding one of 4 to bfloat16 would move its probability by 1.6%.
+    weight = normal((vocab, width), dtype, seed + 2, 0.5 * width**-0.5)
+    return normal((tokens, width), dtype, seed), weight
 
-    both = functools.partial(jax.value_and_grad, argnums=(0, 1))
+
+def _head_step(loss: Function, **options: float) -> Function:
+    return jax.value_and_grad(partial(loss, **options), argnums=(0, 1))
+
+
+def head(tokens: int, width: int, vocab: int, dtype: str, masked: int = 0) -> Case:
     return Case(
         f"linear_cross_entropy, {tokens} tokens ({masked} masked), H={width}, V={vocab}, {dtype}",
-        inputs,
-        {"ours": both(pallas_ops.linear_cross_entropy)},
+        lambda: (*_hidden_and_weight(tokens, width, vocab, dtype), _labels(tokens, vocab, masked)),
+        {"ours": _head_step(pallas_ops.linear_cross_entropy)},
         {
-            "optax": both(rivals.optax_linear_cross_entropy),
-            "plain XLA": both(rivals.plain_linear_cross_entropy),
-            "chunked JAX": both(rivals.chunked_linear_cross_entropy),
+            "optax": _head_step(rivals.optax_linear_cross_entropy),
+            "plain XLA": _head_step(rivals.plain_linear_cross_entropy),
+            "chunked JAX": _head_step(rivals.chunked_linear_cross_entropy),
         },
         lambda torch, hidden, weight, labels: _torch_loss(torch, hidden @ weight.T, labels),
         lambda liger, hidden, weight, labels: liger.liger_fused_linear_cross_entropy(
             hidden, weight, labels.long()
         ),
         torch_gradients=2,
-        major=False,
+        compile_torch=False,
         memory_bound=False,
-        slack=64 if dtype == "float32" else 8,  # Products round their operands; float32 to TF32.
+        tolerance_factor=64 if dtype == "float32" else 8,  # Matmuls round, float32 to TF32.
         sweep={"chunk_size": tuple(tokens >> n for n in (1, 0, 2, 3, 4) if tokens >> n)},
         cpu_rounds=5,
     )
@@ -187,41 +208,37 @@ def grpo(tokens: int, width: int, vocab: int, dtype: str, masked: int = 0) -> Ca
 
     def inputs() -> tuple[Array, ...]:
         # Ratios stay away from the clip, where rounding could decide whether there is a gradient.
-        return (
-            *base.inputs(),
-            normal((tokens,), "float32", 3),
-            jnp.full(tokens, 5 - math.log(vocab)),
-        )
+        old_log_probs = jnp.full(tokens, 5 - math.log(vocab))
+        return *base.inputs(), normal((tokens,), "float32", 3), old_log_probs
 
     def ours(*operands: Array) -> Array:
         return pallas_ops.linear_token_loss(lambda x, *xs: rivals.grpo(*x[:2], *xs), *operands)
 
-    both = functools.partial(jax.value_and_grad, argnums=(0, 1))
     return dataclasses.replace(
         base,
         title=base.title.replace("linear_cross_entropy", "GRPO by linear_token_loss"),
         inputs=inputs,
-        ours={"ours": both(ours)},
-        rivals={"chunked JAX": both(rivals.chunked_grpo)},
+        ours={"ours": _head_step(ours)},
+        rivals={"chunked JAX": _head_step(rivals.chunked_grpo)},
         torch=None,
         liger=None,
     )
 
 
 def log_probs(rows: int, vocab: int, dtype: str) -> Case:
-    def with_gradient(logits: Array, labels: Array) -> Any:
+    def step(logits: Array, labels: Array) -> Tree:
         options = {"temperature": 0.5 + labels % 3, "return_entropy": True}
         values, pullback = jax.vjp(lambda x: pallas_ops.log_probs(x, labels, **options), logits)
         return values, pullback(tuple(map(jnp.ones_like, values)))[0]
 
     title = f"log_probs and entropy, {dtype} [{rows}, {vocab}]"
-    inputs = functools.partial(labelled, rows, vocab, dtype)
-    return Case(title, inputs, {"ours": with_gradient}, donate=True, rowwise=True)
+    inputs = partial(labelled, rows, vocab, dtype)
+    return Case(title, inputs, {"ours": step}, donate=True, rowwise=True)
 
 
 def distillation(rows: int, vocab: int, dtype: str, beta: float) -> Case:
     def step(loss: Function) -> Function:
-        return jax.value_and_grad(functools.partial(loss, beta=beta))
+        return jax.value_and_grad(partial(loss, beta=beta))
 
     return Case(
         f"distillation_loss, beta {beta}, loss and gradient, {dtype} [{rows}, {vocab}]",
@@ -229,35 +246,29 @@ def distillation(rows: int, vocab: int, dtype: str, beta: float) -> Case:
         {"ours": step(pallas_ops.distillation_loss)},
         {"plain XLA": step(rivals.distillation)},
         donate=True,
-        major=False,
+        compile_torch=False,
         sweep=ROW_SWEEP,
         cpu_rounds=5,
     )
 
 
 def distilled_head(tokens: int, width: int, vocab: int, dtype: str, beta: float) -> Case:
-    def model(seed: int) -> tuple[Array, Array]:
-        weight = normal((vocab, width), dtype, seed + 1, 0.5 * width**-0.5)
-        return normal((tokens, width), dtype, seed), weight
-
-    def step(loss: Function) -> Function:
-        return jax.value_and_grad(functools.partial(loss, beta=beta), (0, 1))
-
+    model = partial(_hidden_and_weight, tokens, width, vocab, dtype)
     return Case(
         f"linear_distillation_loss, beta {beta}, {tokens} tokens, H={width}, V={vocab}, {dtype}",
-        lambda: (*model(0), *model(2)),
-        {"ours": step(pallas_ops.linear_distillation_loss)},
-        {"plain XLA": step(rivals.linear_distillation)},
-        major=False,
+        lambda: (*model(seed=0), *model(seed=1)),
+        {"ours": _head_step(pallas_ops.linear_distillation_loss, beta=beta)},
+        {"plain XLA": _head_step(rivals.linear_distillation, beta=beta)},
+        compile_torch=False,
         memory_bound=False,
-        slack=64 if dtype == "float32" else 8,
+        tolerance_factor=64 if dtype == "float32" else 8,
         cpu_rounds=3,
     )
 
 
-def _call_torch(name: str, torch: Any, *operands: Any) -> Any:
-    home = torch if name in BINARY else torch.nn.functional
-    return getattr(home, TORCH_NAMES.get(name, name))(*operands)
+def _call_torch(name: str, torch: ModuleType, *operands: "Tensor | float") -> "Tensor":
+    module = torch.nn.functional if name in (*ACTIVATIONS, "threshold") else torch
+    return getattr(module, TORCH_NAMES.get(name, name))(*operands)
 
 
 def gate(shape: tuple[int, int], dtype: str) -> Iterator[Case]:
@@ -293,68 +304,53 @@ def elementwise(shape: tuple[int, int], dtype: str) -> Iterator[Case]:
     def pair() -> tuple[Array, Array]:
         return positive(shape, dtype, 0), positive(shape, dtype, 1)
 
-    def case(name: str, inputs: Function, torch: Function | None, *constants: float) -> Case:
+    def single() -> tuple[Array]:
+        return (normal(shape, dtype),)
+
+    def case(name: str, inputs: Function, *constants: float) -> Case:
         op = getattr(pallas_ops, name)
         return Case(
             f"{name}, {dtype} {list(shape)}",
             inputs,
             {"ours": lambda *xs: op(*xs, *constants)},
             {"plain XLA": lambda *xs: op(*xs, *constants, implementation="reference")},
-            torch and (lambda module, *xs: torch(module, *xs, *constants)),
-            major=False,
+            None if name == "elem_mean" else lambda *xs: _call_torch(name, *xs, *constants),
+            compile_torch=False,
         )
 
-    def single() -> tuple[Array]:
-        return (normal(shape, dtype),)
-
-    for name in ACTIVATIONS:
-        yield case(name, single, functools.partial(_call_torch, name))
-    yield case("threshold", single, functools.partial(_call_torch, "threshold"), 0.1, -1.0)
-    yield case("clip", single, lambda torch, *xs: torch.clip(*xs), -1.0, 1.0)
-    for name in BINARY:
-        yield case(
-            name, pair, None if name == "elem_mean" else functools.partial(_call_torch, name)
-        )
-    yield case("where", lambda: (half_true(shape), *pair()), lambda torch, *xs: torch.where(*xs))
-    yield case(
-        "masked_fill",
-        lambda: (*single(), half_true(shape[1:])),
-        lambda torch, *xs: torch.masked_fill(*xs),
-        -1e4,
-    )
+    yield from (case(name, single) for name in ACTIVATIONS)
+    yield case("threshold", single, 0.1, -1.0)
+    yield case("clip", single, -1.0, 1.0)
+    yield from (case(name, pair) for name in BINARY)
+    yield case("where", lambda: (half_true(shape), *pair()))
+    yield case("masked_fill", lambda: (*single(), half_true(shape[1:])), -1e4)
 
 
 def compaction(size: int) -> Iterator[Case]:
     def inputs() -> tuple[Array, Array]:
         return normal((size,), jnp.float32), half_true((size,))
 
-    sweep = {"compaction_tile": (1024, 2048, 4096)}
-    yield Case(
+    case = partial(Case, compile_torch=False, sweep={"compaction_tile": (1024, 2048, 4096)})
+    yield case(
         f"count_true, [{size}]",
         lambda: (half_true((size,)),),
         {"ours": pallas_ops.count_true},
         {"plain XLA": jnp.count_nonzero},
         lambda torch, mask: torch.count_nonzero(mask),
-        major=False,
-        sweep=sweep,
     )
-    yield Case(
+    yield case(
         f"masked_select, half of float32 [{size}]",
         inputs,
-        {"ours": functools.partial(pallas_ops.masked_select, size=size)},
+        {"ours": partial(pallas_ops.masked_select, size=size)},
         {"nonzero and gather": rivals.select_by_nonzero, "plain XLA": rivals.select_by_scatter},
         lambda torch, x, mask: torch.masked_select(x, mask),
-        major=False,
-        sweep=sweep,
     )
-    yield Case(
+    yield case(
         f"masked_scatter, half of float32 [{size}]",
         inputs,
         {"ours": lambda x, mask: pallas_ops.masked_scatter(x, mask, x)},
         {"plain XLA": lambda x, mask: rivals.masked_scatter(x, mask, x)},
         lambda torch, x, mask: x.masked_scatter(mask, x),
-        major=False,
-        sweep=sweep,
     )
 
 

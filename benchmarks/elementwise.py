@@ -5,8 +5,6 @@ python -m benchmarks.elementwise [--size N] [--dtype bfloat16] [--gradient] [op 
 
 import argparse
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +13,9 @@ from jax import Array, nn
 
 import pallas_ops as ops
 
+from .cases import Function, half_true, normal, positive, with_gradients
 from .timing import compare
 
-Function = Callable[..., Any]
 COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "less", "less_equal")
 
 # For each op: its operands, as "x" for a value, "p" for a positive value and "m" for a mask, and
@@ -58,33 +56,20 @@ WITH_OPTIONS: dict[str, Function] = {
 }
 
 
-def make_operands(kinds: str, size: int, dtype: str) -> tuple[Array, ...]:
-    normal = np.random.default_rng(0).standard_normal((len(kinds), size), np.float32)
-    return tuple(
-        jnp.asarray(x > 0 if kind == "m" else (abs(x) if kind == "p" else x).astype(dtype))
-        for kind, x in zip(kinds, normal, strict=True)
-    )
+def make_operands(codes: str, size: int, dtype: str) -> tuple[Array, ...]:
+    make = {"x": normal, "p": positive, "m": lambda shape, *_: half_true(shape)}
+    return tuple(make[code]((size,), dtype, seed) for seed, code in enumerate(codes))
 
 
-def with_gradient(function: Function, kinds: str) -> Function:
-    """The value and the gradients, for a cotangent that is the value."""
-
-    def both(*operands: Array) -> Any:
-        value, pullback = jax.vjp(function, *operands)
-        return value, [x for kind, x in zip(kinds, pullback(value), strict=True) if kind != "m"]
-
-    return both
-
-
-def time_ratio(name: str, size: int, dtype: str, gradient: bool, rounds: int) -> float:
+def time_ratio(name: str, options: argparse.Namespace) -> float:
     """The op's time over that of its spelling."""
-    kinds, spelling = SPELLINGS[name]
+    codes, spelling = SPELLINGS[name]
     functions = {"op": WITH_OPTIONS.get(name) or getattr(ops, name), "jnp": spelling}
-    if gradient and name not in COMPARISONS:
-        functions = {key: with_gradient(function, kinds) for key, function in functions.items()}
-    operands = make_operands(kinds, size, dtype)
+    if options.gradient and name not in COMPARISONS:
+        functions = {key: with_gradients(function) for key, function in functions.items()}
+    operands = make_operands(codes, options.size, options.dtype)
     jitted = {key: jax.jit(function) for key, function in functions.items()}
-    seconds = compare(jitted, lambda: operands, rounds=rounds)
+    seconds = compare(jitted, lambda: operands, rounds=options.rounds)
     return seconds["op"] / seconds["jnp"]
 
 
@@ -102,9 +87,7 @@ def main() -> None:
     print(f"{options.dtype} [{options.size}] on {jax.devices()[0].device_kind}: op time / jnp time")
     ratios = {}
     for name in options.names or SPELLINGS:
-        ratios[name] = time_ratio(
-            name, options.size, options.dtype, options.gradient, options.rounds
-        )
+        ratios[name] = time_ratio(name, options)
         print(f"  {name:<14}{ratios[name]:5.2f}", flush=True)
     slowest = max(ratios, key=ratios.__getitem__)
     print(f"median {np.median(list(ratios.values())):.2f}, worst {ratios[slowest]:.2f} ({slowest})")

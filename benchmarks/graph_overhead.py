@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,9 @@ import numpy as np
 
 from graph import Graph, Sequential, ops
 
-from .timing import compare, report
+from .timing import compare, table
 
+Params = dict[str, jax.Array]
 WIDTHS = (784, 1024, 1024, 10)
 
 
@@ -53,7 +55,7 @@ def scale_passes() -> None:
         print(f"  {name:<23} {one:7.1f} ms  {other:9.1f} ms  {other / one:5.1f}")
 
 
-def by_hand(params: dict[str, jax.Array], x: jax.Array) -> jax.Array:
+def by_hand(params: Params, x: jax.Array) -> jax.Array:
     for layer in range(len(WIDTHS) - 1):
         x = jax.nn.relu(x) if layer else x
         x = x @ params[f"linear_{layer}.weight"].T + params[f"linear_{layer}.bias"]
@@ -70,14 +72,14 @@ def time_steps() -> None:
     params, state = model.init(jax.random.key(0))
     batch = jnp.asarray(np.random.default_rng(0).normal(size=(256, WIDTHS[0])), jnp.float32)
 
-    def step(forward, params, batch):
+    def step(forward: Callable[..., jax.Array], params: Params, batch: jax.Array) -> Params:
         gradients = jax.grad(lambda params: jnp.mean(forward(params, batch) ** 2))(params)
         return jax.tree.map(lambda weight, gradient: weight - 0.1 * gradient, params, gradients)
 
     forwards = {"by hand": by_hand, "graph": lambda params, x: model.apply(params, state, x)[0]}
     steps = {name: jax.jit(functools.partial(step, f)) for name, f in forwards.items()}
     seconds = compare(steps, lambda: (params, batch), rounds=101)
-    report(f"A training step of a {'-'.join(map(str, WIDTHS))} network", seconds, "by hand")
+    print(table(f"A training step of a {'-'.join(map(str, WIDTHS))} network", seconds, "by hand"))
 
 
 if __name__ == "__main__":

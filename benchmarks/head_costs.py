@@ -6,23 +6,25 @@ Everything is counted from compiled code, in bfloat16 with both gradients, for o
 is modelled from those counts at 750 TFLOP/s and 3 TB/s; nothing is timed.
 """
 
-import argparse
 import contextlib
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from collections.abc import Iterator
+from typing import NamedTuple
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_ops
 from benchmarks import rivals
+from benchmarks.cases import Function
 from tests import support
 from tests.support.cost_model import Costs, costs
 
@@ -53,7 +55,7 @@ class Case(NamedTuple):
             title += f", {self.axes} fsdp={self.fsdp} by tp={self.tp}"
         return title + ", Flax kernel" * self.flax
 
-    def compile(self, loss: Callable[..., Any]) -> support.Program:
+    def compile(self, loss: Function) -> support.Program:
         """The loss and both gradients, which are sharded as their operands are."""
         head = (self.vocab, self.width), P("tp", "fsdp")
         operands = [
@@ -72,31 +74,31 @@ class Case(NamedTuple):
             for (shape, spec), dtype in zip(operands, ["bfloat16"] * 2 + ["int32"], strict=True)
         ]
 
-        def stored(hidden: Any, weight: Any, labels: Any) -> Any:
+        def stored(hidden: Array, weight: Array, labels: Array) -> Array:
             return loss(hidden, weight.T if self.flax else weight, labels)
 
         with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
             return support.compile_for_gpu(jax.value_and_grad(stored, (0, 1)), *types, **options)
 
-    def costs(self, loss: Callable[..., Any], *kept: float) -> list[Costs]:
+    def costs(self, loss: Function, *kept: float) -> list[Costs]:
         """For each share of the rows that is kept."""
         program = self.compile(loss)
         return [costs(program, math.ceil(self.tokens / self.fsdp * x)) for x in kept or [1]]
 
-    def rival(self, loss: Callable[..., Any]) -> Costs:
-        """A rival gets automatic axes, since explicit ones would need its products annotated."""
+    def rival(self, loss: Function) -> Costs:
+        """A rival gets automatic axes, since explicit ones would need its matmuls annotated."""
 
-        def flat(hidden: Any, weight: Any, labels: Any) -> Any:
+        def flat(hidden: Array, weight: Array, labels: Array) -> Array:
             return loss(hidden.reshape(-1, self.width), weight, labels.reshape(-1))
 
         return self._replace(axes="automatic").costs(flat)[0]
 
 
-def of_logits(hidden: Any, weight: Any, labels: Any) -> Any:
+def of_logits(hidden: Array, weight: Array, labels: Array) -> Array:
     return pallas_ops.cross_entropy(hidden @ weight.T, labels)
 
 
-def by_row(hidden: Any, weight: Any, labels: Any) -> Any:
+def by_row(hidden: Array, weight: Array, labels: Array) -> Array:
     """A cotangent for each row, as a sequence-level objective gives."""
     losses = pallas_ops.linear_cross_entropy(hidden, weight, labels, reduction="none")
     return jnp.square(losses.sum(axis=1)).sum()
@@ -114,7 +116,7 @@ def print_row(name: str, x: Costs) -> None:
     print(f"  {name:<26}" + "".join(f"{figure:>14.2f}" for figure in figures), flush=True)
 
 
-def report(case: Case, **others: Callable[..., Any]) -> None:
+def report(case: Case, **others: Function) -> None:
     print(f"\n{case}")
     whole, half = case.costs(pallas_ops.linear_cross_entropy, 1, 0.5)
     print_row("linear_cross_entropy", whole)
@@ -134,9 +136,7 @@ def report_distillation(case: Case) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = ArgumentParser(description=__doc__, formatter_class=RawDescriptionHelpFormatter)
     parser.add_argument("--sweep", action="store_true", help="every size, head and mesh")
     is_sweep = parser.parse_args(arguments).sweep
     columns = "temp GB", "TFLOP", "moved GB", "exchanged GB", "modelled ms"
@@ -145,16 +145,13 @@ def main(arguments: list[str] | None = None) -> None:
         for case in sweep():
             report(case)
         return
-    table: list[tuple[Case, dict[str, Any]]] = [
-        (Case(1024), {}),
-        (Case(4096), {}),
-        (Case(16384), {'reduction="none"': by_row}),
-        (Case(65536), {}),
-        (Case(16384, fsdp=2, tp=4), {"cross_entropy of logits": of_logits}),
-        (Case(16384, fsdp=8), {}),
-    ]
-    for case, others in table:
-        report(case, **others)
+    extra_rows = {
+        Case(16384): {'reduction="none"': by_row},
+        Case(16384, fsdp=2, tp=4): {"cross_entropy of logits": of_logits},
+    }
+    sharded = Case(16384, fsdp=2, tp=4), Case(16384, fsdp=8)
+    for case in *map(Case, (1024, 4096, 16384, 65536)), *sharded:
+        report(case, **extra_rows.get(case, {}))
         if case.fsdp == 1:  # A scan over rows that are split would make the devices take turns.
             print_row("chunked and checkpointed", case.rival(rivals.chunked_linear_cross_entropy))
             print_row("optax", case.rival(rivals.optax_linear_cross_entropy))

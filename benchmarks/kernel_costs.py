@@ -18,15 +18,15 @@ bytes are what its fusions read and write; its code isn't executed, so some colu
     temp       MB of temporaries
 """
 
-import argparse
-import functools
 import os
 import re
 import sys
 import tempfile
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -37,6 +37,7 @@ import numpy as np
 
 import pallas_ops
 from benchmarks import head_costs, rivals
+from benchmarks.cases import Function
 from tests import support
 from tests.support.hlo import count_bytes
 
@@ -50,25 +51,24 @@ class Work(NamedTuple):
     title: str
     arguments: tuple[jax.ShapeDtypeStruct, ...]  # Costs are for each element of the first.
     floor: float  # Bytes for each element, if everything is read once and written once.
-    ours: dict[str, Callable[..., Any]]
-    xla: dict[str, Callable[..., Any]]
+    ours: dict[str, Function]
+    xla: dict[str, Function]
     donate: tuple[int, ...] = ()
     contents: Callable[[str], dict[int, np.ndarray]] = lambda kernel: {}  # Other buffers are zeros.
 
 
-def array(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
+def array(dtype: jax.typing.DTypeLike, *shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def backward(function: Callable[..., Any]) -> Callable[..., Any]:
+def vjp(function: Function) -> Function:
     return lambda cotangent, *operands: jax.vjp(function, *operands)[1](cotangent)
 
 
 def half_selected(kernel: str) -> dict[int, np.ndarray]:
     """What each compaction kernel finds in its buffers when a random half is selected."""
-    mask = (
-        np.random.default_rng(0).random((SAMPLED_BLOCKS, pallas_ops.Tuning().compaction_tile)) < 0.5
-    )
+    tile = pallas_ops.Tuning().compaction_tile
+    mask = np.random.default_rng(0).random((SAMPLED_BLOCKS, tile)) < 0.5
     counts = mask.sum(axis=1, dtype=np.int32)
     starts = counts.cumsum(dtype=np.int32) - counts
     moves = {"select_tile": {0: mask, 3: counts, 4: starts}, "scatter_tile": {0: mask, 3: starts}}
@@ -95,34 +95,29 @@ def catalogue() -> Iterator[Work]:
         "cross-entropy with softcap=30, loss and gradient, bfloat16 [8192, 128256]",
         (array(jnp.bfloat16, 8192, 128256), array(jnp.int32, 8192)),
         4,
-        {"ours": functools.partial(pallas_ops.cross_entropy_and_grad, softcap=30.0)},
+        {"ours": partial(pallas_ops.cross_entropy_and_grad, softcap=30.0)},
         {},
         donate=(0,),
     )
     for beta in 0.0, 0.5:
+        loss = partial(pallas_ops.distillation_loss, beta=beta)
         yield Work(
             f"distillation at beta {beta}, loss and gradient, bfloat16 [4096, 128256]",
             (array(jnp.bfloat16, 4096, 128256),) * 2,
             6,
-            {
-                "ours": jax.value_and_grad(
-                    functools.partial(pallas_ops.distillation_loss, beta=beta)
-                )
-            },
-            {"XLA": jax.value_and_grad(functools.partial(rivals.distillation, beta=beta))},
+            {"ours": jax.value_and_grad(loss)},
+            {"XLA": jax.value_and_grad(partial(rivals.distillation, beta=beta))},
             donate=(0,),
         )
     x, ours, xla = array(jnp.bfloat16, 8192, 14336), pallas_ops.silu_gate, rivals.silu_gate
     yield Work("silu_gate, bfloat16 [8192, 14336]", (x, x), 6, {"ours": ours}, {"XLA": xla})
-    yield Work(
-        "silu_gate, backward", (x, x, x), 10, {"ours": backward(ours)}, {"XLA": backward(xla)}
-    )
+    yield Work("silu_gate, backward", (x,) * 3, 10, {"ours": vjp(ours)}, {"XLA": vjp(xla)})
     yield Work(
         "masked_fill, bfloat16 [8, 32, 2048, 2048] by a mask [2048, 2048]",
         (array(jnp.bfloat16, 8, 32, 2048, 2048), array(bool, 2048, 2048)),
         4,
-        {"ours": functools.partial(pallas_ops.masked_fill, value=-np.inf)},
-        {"XLA": functools.partial(rivals.masked_fill, value=-np.inf)},
+        {"ours": partial(pallas_ops.masked_fill, value=-np.inf)},
+        {"XLA": partial(rivals.masked_fill, value=-np.inf)},
     )
     x, mask = array(jnp.float32, 2**24), array(bool, 2**24)
     yield Work("count_true, [2^24]", (mask,), 1, {"ours": pallas_ops.count_true}, {"XLA": jnp.sum})
@@ -130,7 +125,7 @@ def catalogue() -> Iterator[Work]:
         "masked_select, half of float32 [2^24], padded to the same size",
         (x, mask),
         9,
-        {"ours": functools.partial(pallas_ops.masked_select, size=x.size)},
+        {"ours": partial(pallas_ops.masked_select, size=x.size)},
         {"XLA, scatter": rivals.select_by_scatter, "XLA, nonzero": rivals.select_by_nonzero},
         contents=half_selected,
     )
@@ -144,13 +139,12 @@ def catalogue() -> Iterator[Work]:
     )
 
 
-def print_row(name: str, cells: dict[str, Any]) -> None:
-    print(
-        f"  {name:<26}" + "".join(f"{cells.get(x, ''):>10}" for x in COLUMNS).rstrip(), flush=True
-    )
+def print_row(name: str, cells: dict[str, int | str]) -> None:
+    row = "".join(f"{cells.get(column, ''):>10}" for column in COLUMNS)
+    print(f"  {name:<26}{row}".rstrip(), flush=True)
 
 
-def program_cells(program: support.Program) -> dict[str, Any]:
+def program_cells(program: support.Program) -> dict[str, int | str]:
     return {"launches": program.launches, "temp": f"{program.memory.temp_size_in_bytes / 1e6:.2f}"}
 
 
@@ -163,7 +157,7 @@ def sample(work: Work, kernel: support.Kernel) -> support.Counts:
     return support.execute(kernel, *buffers, blocks=range(min(kernel.blocks, SAMPLED_BLOCKS)))
 
 
-def report_ours(work: Work, name: str, function: Callable[..., Any]) -> None:
+def report_ours(work: Work, name: str, function: Function) -> None:
     program = support.compile_for_gpu(function, *work.arguments, donate_argnums=work.donate)
     rows, total_bytes, total_instructions = [], 0.0, 0.0
     for kernel in program.kernels:
@@ -192,7 +186,7 @@ def report_ours(work: Work, name: str, function: Callable[..., Any]) -> None:
         print_row(*row)
 
 
-def report_xla(work: Work, name: str, function: Callable[..., Any]) -> None:
+def report_xla(work: Work, name: str, function: Function) -> None:
     with tempfile.TemporaryDirectory() as folder:
         program = support.compile_for_gpu(
             function,
@@ -212,9 +206,7 @@ def report_xla(work: Work, name: str, function: Callable[..., Any]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = ArgumentParser(description=__doc__, formatter_class=RawDescriptionHelpFormatter)
     parser.add_argument("--only", default="", help="only the work whose title contains this text")
     only = parser.parse_args().only
     if reason := support.gpu_compiler.missing_compiler():

@@ -4,16 +4,14 @@ python -m benchmarks.onnx_convolutions
 """
 
 import io
-from typing import Any
 
 import jax
-import numpy as np
 import torch
 import transformers
 
 from graph import load_onnx
 
-from .runtime import session_of
+from .runtime import against_onnxruntime
 from .timing import compare
 
 BATCH, SIDE = 8, 224
@@ -25,34 +23,24 @@ NETWORKS = {
 }
 
 
-def measure(name: str, config: Any) -> None:
+def measure(name: str, config: transformers.PretrainedConfig) -> None:
     """Both steps take the gradient of all weights, with the batch norms in inference mode."""
     network = transformers.AutoModelForImageClassification.from_config(config).eval()
     images = torch.randn(BATCH, 3, SIDE, SIDE)
     torch.onnx.export(network, (images,), file := io.BytesIO(), input_names=["x"], dynamo=False)
-    session, model = session_of(file.getvalue()), load_onnx(file.getvalue()).compile()
+    print(f"{name}, {BATCH} images of {SIDE} × {SIDE}")
+    against_onnxruntime(file.getvalue(), {"x": images.numpy()})
+
+    model = load_onnx(file.getvalue()).compile()
     (params, state), x = model.init(), jax.device_put(images.numpy())
-    forward = jax.jit(lambda params, x: model.apply(params, state, x)[0])
-    step = jax.jit(jax.grad(lambda params, x: (forward(params, x) ** 2).mean()))
+    step = jax.jit(jax.grad(lambda params, x: (model.apply(params, state, x)[0] ** 2).mean()))
 
     def torch_step() -> None:
         network.zero_grad()
         network(images).logits.square().mean().backward()
 
-    seconds = compare(
-        {
-            "onnxruntime": lambda: session.run(None, {"x": images.numpy()}),
-            "forward": lambda: forward(params, x),
-            "PyTorch": torch_step,
-            "step": lambda: step(params, x),
-        }
-    )
-    (expected,) = session.run(None, {"x": images.numpy()})
-    error = np.abs(forward(params, x) - expected).max() / np.abs(expected).max()
-    print(f"{name}, {BATCH} images of {SIDE} × {SIDE}; relative difference {error:.0e}")
-    for ours, theirs in ("forward", "onnxruntime"), ("step", "PyTorch"):
-        ratio = seconds[ours] / seconds[theirs]
-        print(f"  {ours:8}{1e3 * seconds[ours]:8.1f} ms, {ratio:.2f} of {theirs}'s time")
+    theirs, ours = compare({"PyTorch": torch_step, "graph": lambda: step(params, x)}).values()
+    print(f"  step {1e3 * ours:.1f} ms, {ours / theirs:.2f} of PyTorch's time")
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def _summed_loss(hidden: Array, weight: Array, labels: Array) -> Array:
 
 
 def plain_linear_cross_entropy(hidden: Array, weight: Array, labels: Array) -> Array:
-    """All the logits at once. A one-hot product fuses and shards better than a gather does."""
+    """All the logits at once. A one-hot multiply fuses and shards better than a gather does."""
     return _summed_loss(hidden, weight, labels) / (labels != IGNORE).sum(dtype=jnp.float32)
 
 
@@ -56,8 +56,8 @@ def chunked_linear_cross_entropy(
 def grpo(log_prob: Array, entropy: Array, advantage: Array, old: Array) -> Array:
     """A token's clipped ratio, with a KL term and an entropy bonus."""
     ratio, log_ratio = jnp.exp(log_prob - old), old - log_prob
-    gain = jnp.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage)
-    return 0.04 * (jnp.expm1(log_ratio) - log_ratio) - gain - 0.01 * entropy
+    surrogate = jnp.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage)
+    return 0.04 * (jnp.expm1(log_ratio) - log_ratio) - surrogate - 0.01 * entropy
 
 
 def chunked_grpo(hidden: Array, weight: Array, *by_row: Array, chunk_size: int = 512) -> Array:

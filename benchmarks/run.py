@@ -3,20 +3,19 @@
     python benchmarks/run.py [--only TEXT]
 
 The rivals are optax, plain XLA, PyTorch if it is installed, and a copy of the first input, which
-is the ceiling for work that memory bounds. On a GPU the kernels' tile sizes are swept too. The
+is the ceiling for memory-bound work. On a GPU the kernels' tile sizes are swept too. The
 times go to benchmark.json and the ratios to benchmark.png. On a GPU, prefer `benchmarks.gpu`.
 """
 
-import argparse
-import functools
 import importlib.util
 import json
 import os
 import sys
-import traceback
-from collections.abc import Callable, Iterator
+from argparse import ArgumentParser, BooleanOptionalAction, RawDescriptionHelpFormatter
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs some of the GPU.
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -27,78 +26,44 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import pallas_ops
-from benchmarks import cases, programs, timing
-from benchmarks.cases import Case, Function
+from benchmarks import cases, driver, timing
+from benchmarks.cases import Case
+from benchmarks.driver import candidates, programs
+from benchmarks.driver.candidates import Candidate, Prepared, Settings
+from benchmarks.driver.worker import Job, Result
 
 OUTPUTS = Path(__file__).parents[1] / "outputs"
 ON_GPU = jax.default_backend() == "gpu"
 
 
-def torch_candidates(case: Case, inputs: tuple[jax.Array, ...]) -> Iterator[tuple[str, Function]]:
-    if case.torch is None or not importlib.util.find_spec("torch"):
-        return
-    import torch
-
-    if ON_GPU and not torch.cuda.is_available():
-        return
-    tensors = [torch.from_dlpack(x).clone() for x in inputs]
-    variables = [x.requires_grad_() for x in tensors[: case.torch_gradients]]
-
-    def step(function: Function, *_: Any) -> None:
-        result = function(*tensors)
-        if variables:
-            torch.autograd.grad(result, variables)
-        if ON_GPU:
-            torch.cuda.synchronize()
-
-    eager = functools.partial(case.torch, torch)
-    yield "PyTorch", functools.partial(step, eager)
-    if case.major:
-        compiled = functools.partial(step, torch.compile(eager, dynamic=False))
-        try:
-            compiled()
-        except Exception as error:  # It needs a C++ compiler, or Triton.
-            print(f"torch.compile is left out: {str(error).splitlines()[0]}")
-        else:
-            yield "PyTorch, compiled", compiled
+class Comparison(TypedDict):
+    title: str
+    baseline: str
+    seconds: dict[str, float]
+    temporary_bytes: dict[str, int]
 
 
-def record(title: str, seconds: dict[str, float], baseline: str, **more: Any) -> dict[str, Any]:
-    timing.report(title, seconds, baseline)
-    return {"title": title, "baseline": baseline, "seconds": seconds, **more}
+def optional(prepare: Candidate, settings: Settings, case: Case) -> Prepared:
+    try:
+        return prepare(settings, case)
+    except Exception as error:  # `torch.compile` needs a C++ compiler, or Triton.
+        return Prepared({"status": "skipped", "note": str(error).strip().partition("\n")[0]})
 
 
-def measure(case: Case, sweep: bool) -> dict[str, Any]:
-    inputs = case.inputs()
-
-    arguments = functools.partial(programs.arguments, case, inputs)
-    variants = [{}, *(programs.one_at_a_time(case.sweep) if sweep else ())]
-    compiled = {}
-    for name, function in case.ours.items():
-        for variant in variants:
-            label = f"{name}, {programs.label(variant)}" if variant else name
-            compiled[label] = programs.compile_for(case, function, inputs, variant)
-            error = programs.largest_error(case, function, inputs, compiled[label](*arguments()))
-            if error > 1:
-                raise ArithmeticError(f"{label} is off by {error:.3g} times the tolerance")
-
-    compiled |= {name: programs.compile_for(case, f, inputs) for name, f in case.rivals.items()}
-    temporaries = {
-        name: compiled[name].memory_analysis().temp_size_in_bytes
-        for name in case.ours | case.rivals
-    }
-    candidates = compiled | dict(torch_candidates(case, inputs))
-    if case.memory_bound:  # Every element changes, so that XLA can't leave it where it is.
-        flip = jnp.logical_not if inputs[0].dtype == bool else jnp.negative
-        candidates["device copy"] = programs.compile_for(case, lambda x, *_: flip(x), inputs)
-    seconds = timing.compare(candidates, arguments, rounds=21 if ON_GPU else case.cpu_rounds)
-    result = record(case.title, seconds, next(iter(case.rivals)), temporary_bytes=temporaries)
-    if max(temporaries.values()) >= 1e6:
-        print("  temporaries:", ", ".join(f"{k} {n / 1e6:.1f} MB" for k, n in temporaries.items()))
-    return result
+def measure(case: Case, sweep: bool) -> Iterator[Result]:
+    chosen = candidates.in_jax(case)
+    for variant in programs.one_at_a_time(case.sweep) if sweep else ():
+        for name in case.ours:
+            chosen[f"{name}, {programs.label(variant)}"] = partial(chosen[name], variant=variant)
+    if importlib.util.find_spec("torch"):
+        chosen |= {name: x for name, x in candidates.in_torch(case).items() if name != "Liger"}
+    if "torch.compile" in chosen:
+        chosen["torch.compile"] = partial(optional, chosen["torch.compile"])
+    rounds = 21 if ON_GPU else case.cpu_rounds
+    return candidates.measure(Settings(ON_GPU, host_clock=True), case, chosen, rounds)
 
 
-def measure_scaling(title: str, rows: int, vocab: int, dtype: str) -> dict[str, Any]:
+def measure_scaling(rows: int, vocab: int, dtype: str) -> Iterator[Result]:
     """The ratio beside the smaller size is how many times as long the larger takes."""
     logits, labels = cases.labelled(rows, vocab, dtype)
     step = jax.jit(jax.value_and_grad(pallas_ops.cross_entropy), donate_argnums=0)
@@ -110,22 +75,21 @@ def measure_scaling(title: str, rows: int, vocab: int, dtype: str) -> dict[str, 
         held[name] = step(logits, labels)[1], labels
         return held[name][0]
 
-    seconds = timing.compare({name: functools.partial(advance, name) for name in held})
-    return record(title, seconds, f"{10 * rows} rows")
+    for name, seconds in timing.compare({name: partial(advance, name) for name in held}).items():
+        yield {"candidate": name, "host_seconds": seconds}
 
 
-def plot(results: list[dict[str, Any]], device: str, path: Path) -> None:
+def plot(results: list[Comparison], device: str, path: Path) -> None:
     """A row for each case, with a mark for each candidate's speed relative to the baseline."""
-    results = [result for result in results if "temporary_bytes" in result]  # Not the scaling.
+    results = [result for result in results if result["temporary_bytes"]]  # Not the scaling.
     figure = Figure(figsize=(12, 2 + 0.25 * len(results)), layout="constrained")
     axes, points = figure.subplots(), {}
     for row, result in enumerate(results):
         seconds = result["seconds"]
         for name in seconds.keys() - {result["baseline"]}:
             if "=" not in name:  # The sweeps are in the JSON alone.
-                points.setdefault(name, []).append(
-                    (seconds[result["baseline"]] / seconds[name], row)
-                )
+                speed = seconds[result["baseline"]] / seconds[name]
+                points.setdefault(name, []).append((speed, row))
     for name, marks in sorted(points.items()):
         is_ours = name == "ours" or "cross_entropy" in name
         axes.scatter(*np.transpose(marks), label=name, marker="o" if is_ours else "x")
@@ -140,49 +104,45 @@ def plot(results: list[dict[str, Any]], device: str, path: Path) -> None:
     figure.savefig(path, dpi=150)
 
 
-def jobs(shrink: int, sweep: bool) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
+def jobs(shrink: int, sweep: bool) -> Iterator[Job]:
+    """A job is a whole case, so that its candidates take turns."""
     for case in cases.catalogue(ON_GPU, shrink):
-        yield case.title, functools.partial(measure, case, sweep)
+        yield Job(case.title, "", partial(measure, case, sweep), baseline=next(iter(case.rivals)))
     for rows, vocab, dtype in cases.logits_shapes(shrink):
         title = f"cross_entropy, ten times the rows of {dtype} [{rows}, {vocab}]"
-        yield title, functools.partial(measure_scaling, title, rows, vocab, dtype)
+        run = partial(measure_scaling, rows, vocab, dtype)
+        yield Job(title, "", run, baseline=f"{10 * rows} rows")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = ArgumentParser(description=__doc__, formatter_class=RawDescriptionHelpFormatter)
     parser.add_argument("--only", default="", help="only the cases whose title contains this text")
     parser.add_argument("--shrink", type=int, default=1, help="divide the number of rows by this")
-    parser.add_argument("--sweep", action=argparse.BooleanOptionalAction, default=ON_GPU)
+    parser.add_argument("--sweep", action=BooleanOptionalAction, default=ON_GPU)
     parser.add_argument("--output", type=Path, default=OUTPUTS, help="a folder")
     options = parser.parse_args()
     if options.shrink < 1:
         parser.error(f"--shrink is {options.shrink}, but must be at least 1")
-    chosen = {
-        name: job for name, job in jobs(options.shrink, options.sweep) if options.only in name
-    }
-    if not chosen:
-        parser.error(f"no title contains {options.only!r}")
     options.output.mkdir(parents=True, exist_ok=True)
+    print(device := candidates.describe_device()["note"])
+    comparisons: list[Comparison] = []
 
-    backend = jax.default_backend()
-    hardware = f"{os.cpu_count()} CPU cores" if backend == "cpu" else jax.devices()[0].device_kind
-    device = f"{hardware}, JAX {jax.__version__}"
-    print(f"{device}. Each ratio is a speed relative to the line that has 1.00×.")
-    results, failures = [], []
-    for title, job in chosen.items():
-        try:
-            results.append(job())
-        except Exception:
-            failures.append(title)
-            print(f"{title}\n{traceback.format_exc()}")
-        document = json.dumps({"device": device, "results": results}, indent=2)
+    def save(job: Job, results: list[Result]) -> None:
+        seconds, sizes = (
+            {result["candidate"]: result[field] for result in results if field in result}
+            for field in ("host_seconds", "temporary_bytes")
+        )
+        if seconds:
+            names = {"title": job.case, "baseline": job.baseline}
+            comparisons.append(Comparison(**names, seconds=seconds, temporary_bytes=sizes))
+        document = json.dumps({"device": device, "results": comparisons}, indent=2)
         (options.output / "benchmark.json").write_text(document + "\n")
-    plot(results, device, options.output / "benchmark.png")
+
+    failed = driver.run({"time": jobs(options.shrink, options.sweep)}, options.only, save)
+    plot(comparisons, device, options.output / "benchmark.png")
     print(f"Wrote benchmark.json and benchmark.png in {options.output}")
-    if failures:
-        sys.exit("These cases failed:\n  " + "\n  ".join(failures))
+    if failed:
+        sys.exit('Some cases failed: see the lines marked "failed" or "wrong".')
 
 
 if __name__ == "__main__":

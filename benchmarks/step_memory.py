@@ -46,13 +46,13 @@ def temporaries(
     model = (graph.checkpoint(g) if variant == "checkpoint" else g).compile()
     optimiser = optax.adamw(1e-4)
 
-    def loss(params: dict, ids: jax.Array, labels: jax.Array) -> jax.Array:
+    def loss(params: optax.Params, ids: jax.Array, labels: jax.Array) -> jax.Array:
         if our_loss:
             return model.apply(params, {}, ids, labels, np.float32(tokens), training=True)[0]
         (hidden, head), _ = model.apply(params, {}, ids, training=True)
         return plain_linear_cross_entropy(hidden[0], head.astype("bfloat16"), labels[0])
 
-    def step(params: dict, state: optax.OptState, *others: jax.Array) -> tuple:
+    def step(params: optax.Params, state: optax.OptState, *others: jax.Array) -> tuple:
         updates, state = optimiser.update(jax.grad(loss)(params, *others), state, params)
         return optax.apply_updates(params, updates), state
 
@@ -66,11 +66,11 @@ def temporaries(
     return program.memory.temp_size_in_bytes / 1e9
 
 
-def main(argv: list[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", default=[8192, 32768])
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
-    args = parser.parse_args(argv)
+    args = parser.parse_args()
     print("| tokens | graph | with our loss, GB | with the full logits, GB |")
     print("| --- | --- | --- | --- |")
     for tokens in args.tokens:

@@ -3,37 +3,45 @@
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 
 
-def compare(
-    candidates: Mapping[str, Callable[..., Any]],
-    arguments: Callable[[], tuple[Any, ...]] = tuple,
-    *,
-    rounds: int = 9,
-) -> dict[str, float]:
-    """The median seconds of `candidate(*arguments())` for each, after one call to warm it up.
+class Call(NamedTuple):
+    function: Callable[..., object]
+    arguments: Callable[[], Sequence[object]]  # Not timed, so it can copy inputs that are donated.
+    wait: Callable[[object], object] = jax.block_until_ready
 
-    `arguments` is called off the clock before every call, so it can copy inputs that are donated.
-    """
-    seconds: dict[str, list[float]] = {name: [] for name in candidates}
+
+def take_turns(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
+    """The median seconds of each on the host's clock, after one call to warm it up."""
+    seconds: dict[str, list[float]] = {name: [] for name in calls}
     order = random.Random(0)  # Varied, since each call leaves the caches and the heap to the next.
     for _ in range(1 + rounds):
-        for name, candidate in order.sample(list(candidates.items()), len(candidates)):
-            inputs = jax.block_until_ready(arguments())
+        for name, (function, arguments, wait) in order.sample(list(calls.items()), len(calls)):
+            wait(inputs := arguments())
             start = time.perf_counter()
-            result = jax.block_until_ready(candidate(*inputs))
+            wait(result := function(*inputs))
             seconds[name].append(time.perf_counter() - start)
-            del inputs, result  # Freed off the clock too.
+            del inputs, result  # Freeing them isn't timed.
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
 
 
-def report(title: str, seconds: Mapping[str, float], baseline: str) -> None:
-    """Prints each time, and how many times as fast as `baseline` it is."""
-    print(title)
-    width = max(map(len, seconds))
+def compare(
+    functions: Mapping[str, Callable[..., object]],
+    arguments: Callable[[], Sequence[object]] = tuple,
+    *,
+    rounds: int = 9,
+) -> dict[str, float]:
+    return take_turns({name: Call(f, arguments) for name, f in functions.items()}, rounds)
+
+
+def table(title: str, seconds: Mapping[str, float], baseline: str, **notes: str) -> str:
+    """Each time, how many times as fast as `baseline` it is, and any note under its name."""
+    width, lines = max(map(len, seconds)), [f"{title} (speed relative to {baseline})"]
     for name, taken in seconds.items():
-        print(f"  {name:<{width}}  {1e3 * taken:10.3f} ms  {seconds[baseline] / taken:6.2f}×")
+        figures = f"{1e3 * taken:10.3f} ms  {seconds[baseline] / taken:6.2f}×"
+        lines.append(f"  {name:<{width}}  {figures}{notes.get(name, '')}")
+    return "\n".join(lines)

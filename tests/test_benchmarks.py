@@ -1,15 +1,20 @@
 """The benchmark scripts run, from any folder, and report what they should."""
 
+import dataclasses
 import json
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
 import pytest
 
-from benchmarks import cases, timing
+from benchmarks import cases, driver, timing
+from benchmarks.driver import candidates
+from benchmarks.driver.worker import Job
+from pallas_ops.core.dispatch import default_choice
 from tests import support
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -31,6 +36,24 @@ def test_candidates_take_turns_on_fresh_arguments():
     assert [call[1] for call in calls] == list("012345")
     assert all({calls[i][0], calls[i + 1][0]} == {"a", "b"} for i in (0, 2, 4))
     assert list(seconds) == ["a", "b"]
+
+
+def test_a_wrong_candidate_is_not_timed_and_an_error_costs_one_job(capsys):
+    def wrong(x):
+        return x + (default_choice()[0] != "reference")
+
+    case = cases.silu_gradient((2, 8), "float32")
+    case = dataclasses.replace(case, ours={"wrong": wrong, "right": abs}, rivals={"rival": abs})
+    settings, saved = candidates.Settings(on_gpu=False, host_clock=True), []
+    measure = partial(candidates.measure, settings, case, candidates.in_jax(case))
+    jobs = [Job("raises", "", lambda: 1 / 0), Job("several", "", measure, baseline="rival")]
+    assert driver.run({"time": jobs}, "", lambda _, results: saved.extend(results))
+    assert [(x["candidate"], x["status"], "host_seconds" in x) for x in saved] == [
+        ("", "failed", False),
+        ("wrong", "wrong", False),
+        *((name, "ok", True) for name in ("right", "rival", "device copy")),
+    ]
+    assert re.search(r"rival +\S+ ms +1\.00×", capsys.readouterr().out)
 
 
 def test_no_divisor_is_zero_and_no_row_repeats_at_a_gpus_size():

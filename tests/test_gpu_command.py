@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks import cases, programs
-from benchmarks.gpu import clock, stages
-from benchmarks.gpu.jobs import Settings
+from benchmarks import cases
+from benchmarks.driver import clock, programs
+from benchmarks.driver.candidates import Settings
+from benchmarks.gpu import stages
 from tests.support.tiers import full, slow
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -71,18 +72,18 @@ sys.exit(__main__.main())
 
 WITH_A_HANG = """
 import sys, time
+from benchmarks.driver.worker import Job
 from benchmarks.gpu import __main__, stages
-from benchmarks.gpu.worker import Job
 
 def hangs():
     yield {"host_seconds": 1.0}
     time.sleep(600)
 
 stages.STAGES["time"] = lambda _: [
-    Job("hangs", "", "other", hangs, seconds=0.5),
-    Job("sound", "", "other", lambda: iter([])),
-    Job("cut off", "", "other", hangs),
-    Job("too late", "", "other", hangs),
+    Job("hangs", "", hangs, timeout=0.5),
+    Job("sound", "", lambda: iter([])),
+    Job("cut off", "", hangs),
+    Job("too late", "", hangs),
 ]
 __main__.STAGE_SECONDS = 8
 sys.exit(__main__.main())

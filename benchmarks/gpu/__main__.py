@@ -13,25 +13,25 @@ FOLDER gets results.jsonl, a line for each job as it ends; summary.txt; and log.
 adds to them. The exit status is 1 if any job failed.
 """
 
-import argparse
-import functools
 import math
 import sys
 import time
-from collections.abc import Sequence
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from contextlib import closing
 from pathlib import Path
 
-from benchmarks.gpu import jobs, report, stages
-from benchmarks.gpu.worker import Job, Worker
+from benchmarks import driver
+from benchmarks.driver import report
+from benchmarks.driver.candidates import Settings, describe_device
+from benchmarks.driver.worker import Job, Worker
+from benchmarks.gpu import stages
 
 STAGE_SECONDS = 450
 
 
-def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks.gpu",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+def parse_arguments() -> Namespace:
+    parser = ArgumentParser(
+        "python -m benchmarks.gpu", description=__doc__, formatter_class=RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("folder", type=Path, metavar="FOLDER")
@@ -41,7 +41,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--small", action="store_true", help="rehearse at tiny sizes, which needs no GPU")
     add("--host-clock", action="store_true", help="time JAX without its profiler")
     add("--implementation", choices=["mosaic_gpu", "xla"], default="mosaic_gpu")
-    options = parser.parse_intermixed_args(argv)
+    options = parser.parse_intermixed_args()
     if str(options.folder) in stages.STAGES:
         parser.error(f"FOLDER comes first, but {options.folder} is a stage")
     if unknown := [name for name in options.stages if name not in stages.STAGES]:
@@ -51,37 +51,31 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    options = parse_arguments(argv)
+def main() -> int:
+    options = parse_arguments()
     deadline = time.monotonic() + 60 * options.minutes
     options.folder.mkdir(parents=True, exist_ok=True)
     log = options.folder / "log.txt"
 
-    with Worker([Job("device", "", "jax", jobs.describe_device)], log) as worker:
-        device = worker.run(0, deadline)
+    probe = Job("device", "", lambda: [describe_device()])
+    with closing(Worker([probe], log)) as worker:  # This process must not start CUDA.
+        [device] = driver.merge(probe, worker.run(0, deadline))
     if device["status"] != "ok":
         sys.exit(f"JAX didn't start: {device['note']}. See {log}.")
     on_gpu = device["platform"] == "gpu"
     if not on_gpu and not options.small:
         sys.exit(f"JAX finds no GPU; {log} may say why. --small rehearses without one.")
-    settings = jobs.Settings(on_gpu, options.small, options.implementation, options.host_clock)
-    plan = {
-        stage: [job for job in stages.STAGES[stage](settings) if options.only in job.name]
-        for stage in options.stages or stages.STAGES
-    }
-    if not any(plan.values()):
-        sys.exit(f"No job's name contains {options.only!r}.")
-
+    settings = Settings(on_gpu, options.small, options.implementation, options.host_clock)
     machine = f"{device['note']}, {options.implementation}{', rehearsal' * options.small}"
     print(machine, flush=True)
-    failed, record = False, functools.partial(report.record, options.folder, machine)
-    for stage, work in plan.items():
-        stop = min(deadline, time.monotonic() + STAGE_SECONDS)
-        with Worker(work, log) as worker:
-            for index, job in enumerate(work):
-                result = worker.run(index, stop)
-                record(stage, job, result)
-                failed |= result["status"] in report.FAILURES
+    failed = driver.run(
+        {name: stages.STAGES[name](settings) for name in options.stages or stages.STAGES},
+        options.only,
+        lambda _, results: report.save(options.folder, machine, results),
+        log=log,
+        deadline=deadline,
+        stage_seconds=STAGE_SECONDS,
+    )
     print(f"\n{report.summary(options.folder)}")
     return int(failed)
 

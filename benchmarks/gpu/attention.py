@@ -1,7 +1,6 @@
 """Attention's output and gradients, through cuDNN and blockwise in XLA."""
 
 import functools
-from typing import Any
 
 import jax
 from jax import Array
@@ -9,26 +8,29 @@ from jax import Array
 from benchmarks import cases
 from graph.ops.attention.dispatch import attention
 from graph.ops.attention.scores import Scoring
+from pallas_ops import Implementation
 from pallas_ops.core.dispatch import default_choice
 
 HEADS, KEY_HEADS, SIZE = 32, 8, 64  # Llama-3.2-1B's.
 
 
-def _step(scoring: Scoring, cudnn: bool, *inputs: Array, implementation: Any = None) -> list[Array]:
-    """As the reference, it takes the plain formula in float32."""
+def _step(
+    scoring: Scoring, cudnn: bool, *inputs: Array, implementation: Implementation | None = None
+) -> list[Array]:
+    """Under the reference implementation, this is the plain formula in float32."""
     dtype = inputs[0].dtype
     if default_choice()[0] == "reference":
         cudnn, implementation = False, "reference"
         inputs = tuple(x.astype("float32") for x in inputs)
     *operands, cotangent = (x.swapaxes(1, 2) for x in inputs)
     y, pull_back = jax.vjp(lambda *xs: attention(*xs, scoring, cudnn, implementation), *operands)
-    # An error is measured against its row's mean, and the first query's gradient alone is 0.
+    # Four tokens a row: the tolerance scales with a row's mean, and query 0's gradient is 0.
     results = (x.swapaxes(1, 2).astype(dtype) for x in (y, *pull_back(cotangent)))
     return [x.reshape(x.shape[1] // 4, -1) for x in results]
 
 
 def case(tokens: int, with_cudnn: bool, window: int | None = None, shrink: int = 1) -> cases.Case:
-    """cuDNN is insisted on, so that XLA can't stand in unnoticed. `shrink` divides the heads."""
+    """cuDNN is required, so that there is no silent fallback to XLA. `shrink` divides the heads."""
     scoring = Scoring(is_causal=True, left_window=window)
     heads = [n // shrink for n in (HEADS, KEY_HEADS, KEY_HEADS, HEADS)]
 
@@ -42,5 +44,5 @@ def case(tokens: int, with_cudnn: bool, window: int | None = None, shrink: int =
         {name: functools.partial(_step, scoring, cudnn) for name, cudnn in forms.items()},
         {"all scores": functools.partial(_step, scoring, False, implementation="reference")},
         memory_bound=False,
-        slack=8,  # The probabilities and the scores' gradients are rounded too.
+        tolerance_factor=8,  # The probabilities and the scores' gradients are rounded too.
     )

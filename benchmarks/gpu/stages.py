@@ -1,16 +1,15 @@
 """The jobs of each stage, the most valuable first. To cover a new op, add its case to a table."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
-import jax.numpy as jnp
-
-from benchmarks import cases, programs
+from benchmarks import cases
 from benchmarks.cases import Case
-from benchmarks.gpu import attention, jobs
-from benchmarks.gpu.jobs import Settings
-from benchmarks.gpu.worker import Job
+from benchmarks.driver import candidates, programs
+from benchmarks.driver.candidates import Candidate, Settings
+from benchmarks.driver.worker import Job
+from benchmarks.gpu import attention, commands
 
 BF16 = "bfloat16"
 LLAMA_3 = 128256  # Its vocabulary: a row is too long for shared memory.
@@ -37,7 +36,7 @@ class Sizes:
     def head(self, tokens: int, width: int = 4096, vocab: int = LLAMA_3, masked: int = 0) -> Case:
         shape = (8, 16, 2304) if self.small else (tokens, width, vocab)
         case = cases.head(*shape, BF16, 2 if self.small else masked)
-        return dataclasses.replace(case, major=True)
+        return dataclasses.replace(case, compile_torch=True)
 
     def post_training(self) -> list[Case]:
         if self.small:
@@ -58,18 +57,13 @@ class Sizes:
             *(cases.distilled_head(4096, 4096, LLAMA_3, BF16, beta) for beta in (0.0, 0.5)),
         ]
 
-    def gate(self) -> Iterator[Case]:
-        return cases.gate(self.activations, BF16)
-
     def elementwise(self) -> list[Case]:
-        return [x for x in cases.elementwise(self.activations, BF16) if self._keeps(x, "div,")]
+        found = cases.elementwise(self.activations, BF16)
+        return [x for x in found if not self.small or x.title.startswith("div,")]
 
     def compaction(self) -> list[Case]:
         found = cases.compaction(5000 if self.small else 2**26)
-        return [x for x in found if self._keeps(x, "masked_select")]
-
-    def _keeps(self, case: Case, sample: str) -> bool:
-        return not self.small or case.title.startswith(sample)
+        return [x for x in found if not self.small or x.title.startswith("masked_select")]
 
 
 def checked(sizes: Sizes) -> list[Case]:
@@ -86,7 +80,7 @@ def checked(sizes: Sizes) -> list[Case]:
         sizes.head(16384, 576, 49152),
         *sizes.post_training(),
         *sizes.distillation(),
-        *sizes.gate(),
+        *cases.gate(sizes.activations, BF16),
         *sizes.compaction(),
         *sizes.elementwise(),
     ]
@@ -110,7 +104,7 @@ def timed(sizes: Sizes) -> list[Case]:
         sizes.loss(128, 151936),
         sizes.loss(65536, 1000),
         *sizes.distillation(),
-        *sizes.gate(),
+        *cases.gate(sizes.activations, BF16),
         *sizes.compaction(),
     ]
 
@@ -120,7 +114,7 @@ def tuned(sizes: Sizes) -> list[Case]:
         sizes.loss(8192, LLAMA_3),
         sizes.loss(8192, GPT_2),
         sizes.head(16384),
-        *sizes.gate(),
+        *cases.gate(sizes.activations, BF16),
         *sizes.compaction(),
     ]
 
@@ -149,31 +143,30 @@ def _cases(table: Callable[[Sizes], list[Case]], settings: Settings) -> Iterable
 
 
 def test(settings: Settings) -> Iterator[Job]:
-    check = functools.partial(jobs.self_check, settings, ["masks"] * settings.small)
-    yield Job("self-check", "", "other", check, seconds=200)
+    check = partial(commands.self_check, settings, ["masks"] * settings.small)
+    yield Job("self-check", "", check, jax_on_gpu=False, timeout=200)
     paths = ["tests/pallas_ops", *ALSO_ON_DEVICE]
     if settings.small:
         paths = ["tests/pallas_ops/masked/test_masked.py", "-k", "nonzero"]
-    tests = functools.partial(jobs.kernel_tests, settings, ["--slow", "-m", "on_device", *paths])
-    yield Job("kernel tests", "", "other", tests, seconds=400)
+    tests = partial(commands.kernel_tests, settings, ["--slow", "-m", "on_device", *paths])
+    yield Job("kernel tests", "", tests, jax_on_gpu=False, timeout=400)
 
 
 def check(settings: Settings) -> Iterator[Job]:
     for case in _cases(checked, settings):
         for name, function in case.ours.items():
-            run = functools.partial(jobs.check_twice, settings, case, function)
-            yield Job(case.title, name, "jax", run)
+            yield Job(case.title, name, partial(candidates.check_twice, settings, case, function))
+
+
+def _timing(settings: Settings, case: Case, name: str, candidate: Candidate) -> Job:
+    """One candidate a job, so that a crash loses no other's time."""
+    return Job(case.title, name, partial(candidates.measure, settings, case, {name: candidate}))
 
 
 def time(settings: Settings) -> Iterator[Job]:
     for case in _cases(timed, settings):
-        timer = functools.partial(jobs.time_jax, settings)
-        for name, function in (case.ours | case.rivals).items():
-            yield Job(case.title, name, "jax", functools.partial(timer, case, function))
-        if case.memory_bound:
-            kept = dataclasses.replace(case, donate=False)  # Or there would be nothing to do.
-            copy = functools.partial(timer, kept, lambda x, *_: jnp.copy(x))
-            yield Job(case.title, "device copy", "jax", copy)
+        for name, candidate in candidates.in_jax(case).items():
+            yield _timing(settings, case, name, candidate)
 
 
 def tune(settings: Settings) -> Iterator[Job]:
@@ -187,27 +180,22 @@ def tune(settings: Settings) -> Iterator[Job]:
         for case in _cases(tuned, settings):
             for name, function in reversed(case.ours.items()):
                 for variant in variants(case.sweep):
-                    run = functools.partial(jobs.time_jax, settings, case, function, variant)
-                    yield Job(f"{case.title}, {name}", programs.label(variant), "jax", run)
+                    candidate = partial(candidates.prepare_jax, function, variant=variant)
+                    job = _timing(settings, case, programs.label(variant), candidate)
+                    yield job._replace(case=f"{case.title}, {name}")
 
 
 def torch(settings: Settings) -> Iterator[Job]:
+    settings = settings._replace(host_clock=not settings.on_gpu)  # CUDA events need no profiler.
     for case in _cases(timed, settings):
-        wanted = {
-            "torch.compile": case.torch and case.major,
-            "Liger": case.liger,
-            "PyTorch": case.torch,
-        }
-        for name in filter(wanted.get, wanted):
-            yield Job(
-                case.title, name, "other", functools.partial(jobs.time_torch, settings, case, name)
-            )
+        for name, candidate in candidates.in_torch(case).items():
+            yield _timing(settings, case, name, candidate)._replace(jax_on_gpu=False)
 
 
 def sanitize(settings: Settings) -> Iterator[Job]:
     for tool, groups in [("memcheck", ["masks"])] if settings.small else SANITIZED:
-        run = functools.partial(jobs.sanitize, settings, tool, groups)
-        yield Job(", ".join(groups), tool, "other", run, seconds=200)
+        run = partial(commands.sanitize, settings, tool, groups)
+        yield Job(", ".join(groups), tool, run, jax_on_gpu=False, timeout=200)
 
 
 STAGES = {stage.__name__: stage for stage in (test, check, time, tune, torch, sanitize)}

@@ -8,20 +8,19 @@ left out, and gaps between the call's kernels are counted.
 import functools
 import statistics
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from benchmarks.timing import Call
+
 ROUNDS = 11
 # Many times any L2 cache. It is read, since a write would leave dirty lines for the call to evict.
 FLUSH_ELEMENTS = 2**28
 FLUSHES = 8  # Some 3 ms on an H100.
-
-Arguments = Callable[[], tuple[Any, ...]]
 
 
 @jax.jit
@@ -39,15 +38,15 @@ def _flush_buffer(on_gpu: bool) -> Array:
     return jnp.ones(FLUSH_ELEMENTS if on_gpu else 128, jnp.float32)
 
 
-def jax_seconds(call: Callable[..., Any], arguments: Arguments) -> float:
-    """The median time of `call(*arguments())`, read from a trace of JAX's profiler."""
+def jax_seconds(call: Call) -> float:
+    """The median time, read from a trace of JAX's profiler."""
     on_gpu = jax.default_backend() == "gpu"
     in_order = (lambda x: x) if on_gpu else jax.block_until_ready  # A GPU has one stream.
 
     def one_round() -> None:
-        inputs = jax.block_until_ready(arguments())
+        inputs = jax.block_until_ready(call.arguments())
         totals = in_order([flush_cache(_flush_buffer(on_gpu)) for _ in range(FLUSHES)])
-        results = in_order(call(*inputs))
+        results = in_order(call.function(*inputs))
         jax.block_until_ready([mark_end(totals[-1]), results])
 
     one_round()
@@ -84,18 +83,18 @@ def spans_between_marks(events: Iterable[tuple[float, float, str]]) -> list[floa
     return spans
 
 
-def torch_seconds(call: Callable[..., Any], arguments: Arguments) -> float:
-    """The median time of `call(*arguments())`, between two CUDA events."""
+def torch_seconds(call: Call) -> float:
+    """The median time, between two CUDA events."""
     import torch
 
     buffer, spans = torch.ones(FLUSH_ELEMENTS, device="cuda"), []
     for _ in range(ROUNDS):
-        inputs = arguments()
+        inputs = call.arguments()
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         for _ in range(FLUSHES):
             buffer.sum()
         start.record()
-        call(*inputs)
+        call.function(*inputs)
         end.record()
         torch.cuda.synchronize()
         spans.append(start.elapsed_time(end))
