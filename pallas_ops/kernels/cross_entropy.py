@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..losses.objective import CrossEntropy
-from ..losses.statistics import DROPPED, NO_COLUMN, Cotangent, RowStats, Softmax
+from ..losses.objectives.interface import CrossEntropy
+from ..losses.objectives.softmax import DROPPED, NO_COLUMN, Cotangent, RowStats, Softmax
 from .lib import rows
 from .lib.mosaic import Ref
 

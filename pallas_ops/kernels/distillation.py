@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..core.tuning import Tuning
-from ..losses.divergence import Divergence, Factors, Pair, Stats, Sums, each
-from ..losses.statistics import DROPPED
+from ..losses.objectives.divergence import Divergence, Factors, Pair, Stats, Sums, each
+from ..losses.objectives.softmax import DROPPED
 from .lib import rows
 from .lib.mosaic import Ref
 

@@ -13,8 +13,8 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from ..core.derivatives import load_flags, save_flags
 from ..core.operands import is_float
 from ..core.partition import sharded_as, vary_alike, vary_over, varying_axes
-from .objective import Targets
-from .sources import Heads, Logits, Loss
+from .objectives.interface import Targets
+from .row_ops import Heads, Logits, Loss
 
 
 def evaluate(

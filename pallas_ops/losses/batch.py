@@ -13,9 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ..core.operands import INTEGERS, as_array
 from ..core.partition import MeshAxes, sharded_as, vary_over, varying_axes
-from .head import Head
-from .objective import CrossEntropy, RowWeights, Targets
-from .options import (
+from .arguments import (
     LossOptions,
     Values,
     check_broadcasts,
@@ -28,9 +26,11 @@ from .options import (
     whole_vocabulary,
     without_gradient,
 )
-from .rows import fill_dropped, first_class, own_columns
-from .sources import Loss
-from .statistics import DROPPED, ELSEWHERE
+from .head.loops import Head
+from .objectives.interface import CrossEntropy, RowWeights, Targets
+from .objectives.softmax import DROPPED, ELSEWHERE
+from .objectives.softmax_objective import fill_dropped, first_class, own_columns
+from .row_ops import Loss
 
 
 class Batch(NamedTuple):

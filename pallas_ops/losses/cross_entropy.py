@@ -12,9 +12,7 @@ from ..core.dispatch import always_jit
 from ..core.operands import as_array, compute_type, is_float
 from ..core.partition import sharded_as
 from . import autodiff
-from .batch import Batch, own_classes, read_batch, to_targets
-from .objective import CrossEntropy, CrossEntropyStats, Targets
-from .options import (
+from .arguments import (
     LossOptions,
     Reduction,
     check_reduction,
@@ -24,7 +22,9 @@ from .options import (
     reduce_rows,
     scalar_operand,
 )
-from .sources import Logits, Loss
+from .batch import Batch, own_classes, read_batch, to_targets
+from .objectives.interface import CrossEntropy, CrossEntropyStats, Targets
+from .row_ops import Logits, Loss
 
 
 @overload

@@ -12,11 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from ..core.dispatch import Implementation, always_jit, resolve
 from ..core.operands import compute_type
 from . import autodiff
-from .distillation_objective import Distillation
-from .divergence import Divergence, Factors, Pair
-from .head_options import read_chunk_size, read_head
-from .objective import Targets
-from .options import (
+from .arguments import (
     Reduction,
     check_names,
     check_reduction,
@@ -38,8 +34,12 @@ from .options import (
     whole_vocabulary,
     without_gradient,
 )
-from .sources import Heads, Logits, Loss
-from .statistics import DROPPED, ELSEWHERE, Softmax
+from .head_options import read_chunk_size, read_head
+from .objectives.distillation import Distillation
+from .objectives.divergence import Divergence, Factors, Pair
+from .objectives.interface import Targets
+from .objectives.softmax import DROPPED, ELSEWHERE, Softmax
+from .row_ops import Heads, Logits, Loss
 
 
 class DistillationOptions(TypedDict, total=False):

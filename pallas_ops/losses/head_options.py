@@ -9,8 +9,8 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from ..core.operands import FLOATS, compute_type
-from .head import Head, Products
-from .options import float_operand
+from .arguments import float_operand
+from .head.loops import Head, Products
 
 
 def read_head(

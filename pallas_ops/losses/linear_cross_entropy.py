@@ -10,11 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from ..core.dispatch import always_jit
 from ..core.operands import compute_type
 from . import autodiff
-from .batch import Batch, read_batch, to_targets
-from .head import Head
-from .head_options import read_chunk_size, read_head
-from .objective import CrossEntropyStats
-from .options import (
+from .arguments import (
     LossOptions,
     Reduction,
     check_reduction,
@@ -23,7 +19,11 @@ from .options import (
     reduce_rows,
     scalar_operand,
 )
-from .sources import Heads, Loss
+from .batch import Batch, read_batch, to_targets
+from .head.loops import Head
+from .head_options import read_chunk_size, read_head
+from .objectives.interface import CrossEntropyStats
+from .row_ops import Heads, Loss
 
 
 @overload

@@ -14,14 +14,15 @@ from jax.typing import ArrayLike, DTypeLike
 from ..core.dispatch import Implementation, always_jit, resolve
 from ..core.operands import INTEGERS, as_array, compute_type
 from ..core.partition import vary_over, varying_axes
-from . import autodiff, options
-from .head import Head
+from . import arguments as options
+from . import autodiff
+from .head.loops import Head
 from .head_options import read_chunk_size, read_head
-from .objective import Targets
-from .rows import fill_dropped
-from .sources import Heads, Logits, Loss
-from .statistics import DROPPED, ELSEWHERE, Softmax
-from .tokens import LogProbs, Token, TokenInputs, TokenLoss
+from .objectives.interface import Targets
+from .objectives.softmax import DROPPED, ELSEWHERE, Softmax
+from .objectives.softmax_objective import fill_dropped
+from .objectives.tokens import LogProbs, Token, TokenInputs, TokenLoss
+from .row_ops import Heads, Logits, Loss
 
 IGNORE_INDEX = -100
 

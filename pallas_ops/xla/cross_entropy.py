@@ -16,8 +16,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from ..core.partition import vary_over, varying_axes
-from ..losses import statistics
-from ..losses.statistics import DROPPED, Cotangent, Reducer, RowStats, Softmax
+from ..losses.objectives import softmax as statistics
+from ..losses.objectives.softmax import DROPPED, Cotangent, Reducer, RowStats, Softmax
 
 STRIPS = 12  # From 16 on, XLA stops fusing the conversion of a half type into each strip.
 MIN_VOCAB = 256  # Shorter strips don't fill the vector units.

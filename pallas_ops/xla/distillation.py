@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..core.operands import compute_type
-from ..losses.divergence import Divergence, Factors, Pair, Stats, Sums, each, tie
-from ..losses.statistics import DROPPED, Reducer
+from ..losses.objectives.divergence import Divergence, Factors, Pair, Stats, Sums, each, tie
+from ..losses.objectives.softmax import DROPPED, Reducer
 from .cross_entropy import STRIPS, Elementwise, add_columns, narrow, widen
 
 

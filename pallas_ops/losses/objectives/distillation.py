@@ -8,15 +8,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..core.dispatch import Backend, Forms, kernel
-from ..core.operands import compute_type
-from ..core.partition import MeshAxes, vary_over, varying_axes
-from ..xla import distillation as xla
-from ..xla.cross_entropy import MIN_VOCAB
+from ...core.dispatch import Backend, Forms, kernel
+from ...core.operands import compute_type
+from ...core.partition import MeshAxes, vary_over, varying_axes
+from ...xla import distillation as xla
+from ...xla.cross_entropy import MIN_VOCAB
 from .divergence import Divergence, Factors, Pair, Stats, Sums, each, tie
-from .objective import Objective, Targets
-from .rows import fill_dropped, first_class, own_columns
-from .statistics import DROPPED, AcrossDevices, Reducer, non_negative, widen
+from .interface import Objective, Targets
+from .softmax import DROPPED, AcrossDevices, Reducer, non_negative, widen
+from .softmax_objective import fill_dropped, first_class, own_columns
 
 # The plain formulas. What a dropped row holds reaches no result or derivative.
 

@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..core.dispatch import Backend
-from ..core.operands import common_type, compute_type, is_symbolic
-from ..core.partition import Shard, vary_over, varying_axes
+from ...core.dispatch import Backend
+from ...core.operands import common_type, compute_type, is_symbolic
+from ...core.partition import Shard, vary_over, varying_axes
+from ..objectives.interface import Targets
+from ..objectives.softmax import DROPPED
+from ..objectives.softmax_objective import fill_dropped
 from . import chunks
 from .chunks import Machine, Problem
-from .objective import Targets
-from .rows import fill_dropped
-from .statistics import DROPPED
 
 SYMBOLIC_CHUNK_SIZE = 1024  # The cost model needs real sizes.
 

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..core.dispatch import Backend, Forms, kernel
-from ..core.partition import MeshAxes, vary_over, varying_axes
-from ..xla import cross_entropy as xla
-from . import statistics
-from .statistics import DROPPED, ELSEWHERE, AcrossDevices, Cotangent, RowStats, Softmax
+from ...core.dispatch import Backend, Forms, kernel
+from ...core.partition import MeshAxes, vary_over, varying_axes
+from ...xla import cross_entropy as xla
+from . import softmax as statistics
+from .softmax import DROPPED, ELSEWHERE, AcrossDevices, Cotangent, RowStats, Softmax
 
 Tree = TypeVar("Tree")
 

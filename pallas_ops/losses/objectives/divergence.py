@@ -16,8 +16,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..core.operands import compute_type
-from .statistics import Reducer, Softmax, times
+from ...core.operands import compute_type
+from .softmax import Reducer, Softmax, times
 
 # An absent class's shift in a mixture. Its probability is 0, and differences stay finite.
 LOWEST_SHIFT = -1e20

@@ -16,9 +16,9 @@ from jax.typing import ArrayLike
 from ..core.dispatch import Implementation, resolve
 from ..core.operands import FLOATS, INTEGERS, as_array, is_python_number
 from ..core.partition import MeshAxes, mesh_axes
-from .objective import CrossEntropy
-from .sources import Loss
-from .statistics import DROPPED, ELSEWHERE, Softmax
+from .objectives.interface import CrossEntropy
+from .objectives.softmax import DROPPED, ELSEWHERE, Softmax
+from .row_ops import Loss
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 Values: TypeAlias = Array | np.ndarray  # On the host, if they can be read there.

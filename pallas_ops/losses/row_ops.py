@@ -14,9 +14,9 @@ from jax import Array
 from ..core.dispatch import Backend
 from ..core.partition import MeshAxes, Shard
 from ..core.rowwise import RowOp
-from .head import Head, Loop, Products
-from .objective import Objective, Targets
-from .rows import first_class
+from .head.loops import Head, Loop, Products
+from .objectives.interface import Objective, Targets
+from .objectives.softmax_objective import first_class
 
 
 class Loss(NamedTuple):

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..core.dispatch import Backend
-from ..core.operands import is_float
-from ..core.partition import MeshAxes, vary_over, varying_axes
-from . import rows
-from .objective import Objective, Targets
-from .statistics import (
+from ...core.dispatch import Backend
+from ...core.operands import is_float
+from ...core.partition import MeshAxes, vary_over, varying_axes
+from . import softmax_objective as rows
+from .interface import Objective, Targets
+from .softmax import (
     DROPPED,
     ELSEWHERE,
     Cotangent,

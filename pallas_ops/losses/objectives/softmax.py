@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from ..core.operands import compute_type
+from ...core.operands import compute_type
 
 # Labels below zero stand for these.
 ELSEWHERE = -1  # A kept row whose label is not one of these columns.

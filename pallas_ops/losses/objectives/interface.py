@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from ..core.dispatch import Backend
-from ..core.partition import MeshAxes
-from . import rows
-from .statistics import DROPPED, Cotangent, RowStats, Softmax, non_negative, times, widen
+from ...core.dispatch import Backend
+from ...core.partition import MeshAxes
+from . import softmax_objective as rows
+from .softmax import DROPPED, Cotangent, RowStats, Softmax, non_negative, times, widen
 
 
 class Targets(NamedTuple):

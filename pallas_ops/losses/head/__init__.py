@@ -1,0 +1,1 @@
+"""The language-model head: its matmuls, and the loops that never hold all of its logits."""
