@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from .onnx import load_onnx as load_onnx
     from .onnx import save_onnx as save_onnx
     from .onnx import tensor_roles as tensor_roles
+    from .onnx.pytorch import from_torch as from_torch
+    from .onnx.pytorch import to_state_dict as to_state_dict
 
 # The names that need an extra are left out, so that `import *` works without it.
 __all__ = [
@@ -54,4 +56,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f".{name}", __name__)
     if name in ("OnnxError", "export_onnx", "load_onnx", "save_onnx", "tensor_roles"):
         return getattr(importlib.import_module(".onnx", __name__), name)
+    if name in ("from_torch", "to_state_dict"):
+        return getattr(importlib.import_module(".onnx.pytorch", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -27,17 +27,21 @@ from .limits import Budget, spending
 from .op import Role, Weight
 from .passes import prepare_for_compiling
 from .passes.adapters import adapter_names
+from .passes.modes import depends_on_mode, in_mode
+from .passes.naming import listing
 from .recomputation import run_in_blocks
 from .signature import (
     checked_input,
     defaults,
     for_jit,
     ordered_inputs,
+    unknown_weights,
     warn_if_widened,
     weight_problems,
 )
 from .sources import Constant, Input
 from .tensor import Edge
+from .trainability import statistics_problems, warn_of, when_differentiated
 from .values import (
     FOLD_LIMIT,
     NodeError,
@@ -59,6 +63,10 @@ _LARGEST_STATIC_INPUT = 64
 class Model:
     """A compiled graph. It holds no trained values: `init` and `load` make those."""
 
+    #: What runs under `training=True`, if that is another graph.
+    _for_training: "Model | None" = None
+    _warned: frozenset[str] = frozenset()
+
     def __init__(self, source: Graph, implementation: Implementation | None = None) -> None:
         if not source.outputs:
             raise ValueError("compile: the graph has no outputs; mark them with g.output.")
@@ -66,8 +74,9 @@ class Model:
             with pallas_ops.default_implementation(implementation):  # Checks the name.
                 pass
         self.implementation = implementation
-        #: The graph that runs, after the compiler's own rewrites.
-        self.graph = prepare_for_compiling(source)
+        #: The graph that runs, after the compiler's own rewrites. Where a loaded graph runs other
+        #: nodes in training, this is the one for evaluation: see `training_graph`.
+        self.graph = prepare_for_compiling(self._choose_mode(source))
         self._is_lazy = source.lazy
         self._weight_owners = [node for node in source.nodes if node.weight_names]
         self.input_names = tuple(source.input_names)
@@ -76,6 +85,21 @@ class Model:
         self._schedule = Schedule(self.graph)
         self._shape_deciding = shape_deciding(self.graph)
         self._large_constants: dict[np.dtype, dict[Edge, Array]] = {}
+
+    def _choose_mode(self, source: Graph) -> Graph:
+        if not (source.lazy and depends_on_mode(source)):
+            return source
+        self._for_training = Model(in_mode(source, training=True), self.implementation)
+        return in_mode(source, training=False)
+
+    @property
+    def training_graph(self) -> Graph:
+        """The graph that runs under `training=True`."""
+        return (self._for_training or self).graph
+
+    @functools.cached_property
+    def _statistics_problems(self) -> list[str]:
+        return list(dict.fromkeys(statistics_problems(self.graph)))
 
     @functools.cached_property
     def _segment(self) -> Any:
@@ -98,7 +122,7 @@ class Model:
 
     def init(self, key: Array | None = None) -> tuple[Weights, Weights]:
         """`(params, state)`. A graph that brings its own values, as files do, needs no key."""
-        own = {n: w for n, w in self.weights.items() if not (w.tie and w.tie.name in self.weights)}
+        own = {n: w for n, w in self.weights.items() if not self._is_copy(w)}
         return self._split({name: _initial(name, w, key) for name, w in own.items()})
 
     def load(
@@ -114,19 +138,19 @@ class Model:
         if key is not None and self._weight_owners:
             for name in sorted(adapter_names(self._weight_owners[0].graph) - arrays.keys()):
                 arrays[name] = _initial(name, self.weights[name], key)
-        problems = weight_problems(self.weights, arrays) + [
-            f"{name} is not a weight of the model"
-            for name in checkpoint
-            if name not in self.weights and not name.endswith("num_batches_tracked")
-        ]
+        problems = weight_problems(self.weights, arrays) + unknown_weights(checkpoint, self.weights)
         if problems:
             raise ValueError("\n  ".join(["The checkpoint does not fit the model:", *problems]))
         for name in self._defaults.keys() - arrays.keys():
             arrays[name] = _initial(name, self.weights[name], None)
-        # A checkpoint may hold both copies of a tied weight. They stay apart only if they differ.
-        for name in list(arrays):
-            tie = self.weights[name].tie
-            if tie and tie.name in arrays and jnp.array_equal(arrays[name], tie.read(arrays)):
+        for name, weight in self.weights.items():
+            if not (weight.tie and weight.tie.name in arrays):
+                continue
+            original = weight.tie.read(arrays)
+            if weight.separate:
+                arrays.setdefault(name, jnp.array(original))
+            # A checkpoint may hold both copies. They stay apart only if they differ.
+            elif name in arrays and jnp.array_equal(arrays[name], original):
                 del arrays[name]
         params, state = self._split(arrays)
         # A running statistic in half precision would stop moving.
@@ -149,6 +173,17 @@ class Model:
             raise TypeError(f"apply: params and state must be dicts, got {got}.")
         if isinstance(training, jax.core.Tracer):
             raise TypeError("apply: training must be a Python bool; make it static under jit.")
+        if training and self._for_training:
+            return self._for_training.apply(params, state, *inputs, training=True, key=key)
+        policy = self.graph.policy
+        if problems := unknown_weights([*params, *state], self.weights, policy.dropped):
+            raise ValueError(f"The weights do not fit the model:{listing(problems)}")
+        if training and self._statistics_problems:
+            raise ValueError(
+                f"Batch norms can't update their statistics:{listing(self._statistics_problems)}\n"
+                "Pass training=False, or load the file with follow_training=False to keep its "
+                "statistics as they are. For a PyTorch module, use graph.from_torch."
+            )
         context = self._context(bool(training), key)
         # Exporters reuse a name for sizes that may differ, so a lazy graph checks only on failure.
         values = self._input_values(inputs, match_names=not self._is_lazy) | self._constants()
@@ -164,10 +199,21 @@ class Model:
                 raise NodeError(f"{error} {mismatch}") from None
             raise
         outputs = tuple(to_device(evaluation.read(edge)) for edge in self.graph.outputs)
+        if caveats := policy.caveats + policy.training_caveats * bool(training):
+            warn = functools.partial(self._warn_once, caveats)
+            outputs = when_differentiated(outputs, (params, state, inputs), warn)
         return outputs[0] if len(outputs) == 1 else outputs, {**state, **evaluation.updates}
 
     def __repr__(self) -> str:
         return f"Model({', '.join(self.input_names)} -> {', '.join(self.output_names)})"
+
+    def _warn_once(self, caveats: tuple[str, ...]) -> None:
+        if not self._warned.issuperset(caveats):
+            warn_of(caveats)
+            self._warned = frozenset(caveats)
+
+    def _is_copy(self, weight: Weight) -> bool:
+        return weight.tie is not None and not weight.separate and weight.tie.name in self.weights
 
     def _context(self, training: bool, key: Array | None) -> Context:
         dtype = self.graph.policy.compute_dtype

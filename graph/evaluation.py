@@ -29,6 +29,7 @@ from .values import (
     format_type,
     is_static,
     is_wide,
+    to_device,
     x64_is_on,
 )
 
@@ -133,7 +134,7 @@ class Evaluation:
         for name, value in updates.items():
             if name:
                 dtype = jnp.result_type(self.weights[name])
-                self.updates[name] = lax.stop_gradient(value).astype(dtype)
+                self.updates[name] = lax.stop_gradient(to_device(value)).astype(dtype)
 
     def _exact(self, reader: Node, edge: Edge | None, value: Value) -> Value:
         """An input of one of the `exact_nodes`, with all its bits if it is a double."""

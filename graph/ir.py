@@ -98,6 +98,8 @@ class Graph:
         self.modules: dict[str, str] = {}
         #: Names for results besides their nodes'. Passes keep them, and `tensor` finds them.
         self.value_names: dict[str, Edge] = {}
+        #: The `metadata_props` of a loaded model, which `export_onnx` writes again.
+        self.metadata: dict[str, str] = {}
         self.policy = Policy()
         self._inference = ShapeInference()
         self._types: dict[int, tuple[Any, ...]] = {}
@@ -238,7 +240,7 @@ class Graph:
         blank = Graph(lazy=True)
         blank.parent, blank._inference = parent, self._inference
         blank._counts, blank._names = self._counts.copy(), self._names.copy()
-        blank.policy = self.policy
+        blank.policy, blank.metadata = self.policy, dict(self.metadata)
         blank.modules = parent.modules if parent else dict(self.modules)
         return blank
 

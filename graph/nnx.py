@@ -43,7 +43,7 @@ class Module(nnx.Module):
         self.model = model
         self.params = nnx.data({name: nnx.Param(value) for name, value in params.items()})
         self.state = nnx.data({name: nnx.BatchStat(value) for name, value in state.items()})
-        is_random = _is_random(model.graph, training=True)
+        is_random = _is_random(model.training_graph, training=True)
         self.rngs = nnx.data(rngs.dropout.fork() if is_random and rngs is not None else None)
         self._is_always_random = _is_random(model.graph, training=False)
         self.deterministic = False  # The attribute that `train()` and `eval()` set.

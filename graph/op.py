@@ -105,6 +105,8 @@ class Weight:
     optional: bool = False
     #: `init` leaves it out, and it is read from that other weight unless it is given.
     tie: Tie | None = None
+    #: It only starts equal to `tie`, so `init` has it too. Checkpoints that tied the two lack it.
+    separate: bool = False
 
 
 class LinearMap(NamedTuple):

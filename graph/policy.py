@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    """What `checkpoint`, `mixed_precision` and `lora` leave on a graph for the compiler.
+    """What the training passes and the loaders leave on a graph for the compiler.
 
     The compiler acts on it last, after its own patterns and with real shapes and types. So it
     holds for nodes that are recorded later too, and the order of the passes doesn't matter.
@@ -22,3 +22,9 @@ class Policy:
     compute_dtype: np.dtype | None = None
     #: The weights that are in `state` although their ops would train them.
     frozen: frozenset[str] = frozenset()
+    #: The weights that `cut` left out. The dicts of the whole graph still fit its part.
+    dropped: frozenset[str] = frozenset()
+    #: Why gradients differ from those of the module that the graph was exported from.
+    caveats: tuple[str, ...] = ()
+    #: The same, for `training=True` alone.
+    training_caveats: tuple[str, ...] = ()

@@ -1,7 +1,7 @@
 """Checking what a model is given: its inputs and its weights."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -111,6 +111,18 @@ def warn_if_widened(declared: Mapping[str, Weight], given: Mapping[str, Any]) ->
             f'mixed_precision(graph, "{dtypes[name]}") runs its products in that type.',
             stacklevel=2,
         )
+
+
+def unknown_weights(given: Iterable[str], *known: Collection[str]) -> list[str]:
+    """A line for each name that nothing would read. PyTorch's counts of batches may be left in."""
+    return [
+        f"{name} is an adapter that this graph lacks; use the graph that lora returned"
+        if str(name).endswith((".lora_A.weight", ".lora_B.weight"))
+        else f"{name} is not a weight of the model"
+        for name in given
+        if not any(name in names for names in known)
+        and not str(name).endswith("num_batches_tracked")
+    ]
 
 
 def weight_problems(declared: Mapping[str, Weight], given: Mapping[str, Any]) -> list[str]:

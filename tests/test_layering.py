@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 # From the bottom up. A module of `graph` that is not listed is part of the IR, which is lowest.
 LAYERS = [
     {"ops", "tracing"},
-    {"passes", "display", "signature"},
+    {"passes", "display", "signature", "trainability"},
     {"compiler"},
     {"onnx", "nnx", "generation"},
     {""},  # The package's own `__init__`.
@@ -133,3 +133,9 @@ def test_only_the_onnx_package_knows_the_file_format():
     found = imports("graph")
     users = {x.source for name in ("onnx", "onnx_ir", "google") for x in within(name, found)}
     assert {name.split(".")[1] for name in users} == {"onnx"}
+
+
+def test_only_from_torch_imports_pytorch():
+    found = [*imports("graph"), *imports("pallas_ops")]
+    users = {x.source for name in ("torch", "onnxscript") for x in within(name, found)}
+    assert {".".join(name.split(".")[:3]) for name in users} == {"graph.onnx.pytorch"}

@@ -47,7 +47,7 @@ class BackendRep(base.BackendRep):
         if self._device is None:
             raise ValueError(f"JAX has no device {device!r}; the names are CPU, CUDA and CUDA:1.")
         with jax.enable_x64(True), jax.default_device(self._device):
-            self._model = load_onnx(model).compile()
+            self._model = load_onnx(model, follow_training=False).compile()
             self._params, self._state = self._model.init()
         self._seeds = itertools.count(seed)
         self._outputs = base.namedtupledict("Outputs", self._model.output_names)

@@ -1,5 +1,6 @@
 """Loading a model: what its tensors are for, and then its graph."""
 
+import dataclasses
 import re
 from collections.abc import Mapping
 
@@ -8,11 +9,10 @@ from ..op import Weight
 from .errors import OnnxError
 from .files import ModelFile, Source, describe, read_model
 from .functions import expansion_problems
-from .modes import statistics_problems
 from .provenance import Provenance
 from .recorder import Recorder
 from .roles import Roles, TensorRole, Trainable, is_weight_by_type
-from .table import RoleTable, tabulate
+from .table import RoleTable, caveats, tabulate
 from .uses import Uses
 from .weights import Stored, stored_tensors
 
@@ -23,7 +23,7 @@ def load_onnx(
     trainable: Trainable | None = None,
     freeze: str | re.Pattern[str] | None = None,
     tie: bool = True,
-    follow_training: bool = False,
+    follow_training: bool = True,
 ) -> Graph:
     """The graph of an ONNX model, from its path, its bytes or its `ModelProto`.
 
@@ -38,9 +38,9 @@ def load_onnx(
             constant anyway.
         freeze: A regular expression. A parameter goes in `state` if `re.search` finds it in its
             name, or in the path of its module.
-        tie: Whether a matrix and its exact or transposed copy are one weight.
-        follow_training: Whether `Dropout` and `BatchNormalization` follow `apply`'s `training`,
-            and not the mode that they were exported in.
+        tie: Whether a matrix and the copy that an exporter made of it are one weight.
+        follow_training: Whether `Dropout` and `BatchNormalization` follow `apply`'s `training`.
+            If not, they stay in the mode that they were exported in.
 
     Raises:
         OnnxError: With everything that is wrong or unsupported in the model.
@@ -57,8 +57,7 @@ def load_onnx(
         recorder = Recorder(roles.provenance, roles.tensors, follow_training)
         graph = recorder.record_model(weights)
         _check(source, recorder.problems)
-    if follow_training:
-        _check(source, statistics_problems(graph))
+    graph.policy = dataclasses.replace(graph.policy, caveats=caveats(tabulate(roles, rows)))
     graph.modules.update({name: row.module for name, row in rows.items() if row.module})
     return graph
 
@@ -106,7 +105,8 @@ def _weight(
     tensor: Stored, row: TensorRole | None = None, rows: Mapping[str, TensorRole] | None = None
 ) -> Weight:
     tie = row.tie if row else None
-    decisive = rows[tie.name] if rows and tie else row
+    is_tied = row is not None and row.role == "tied"
+    decisive = rows[tie.name] if rows and tie and is_tied else row
     return Weight(
         tensor.array.shape,
         tensor.array,
@@ -115,8 +115,9 @@ def _weight(
         # Version 0.1 made constants of these, so its checkpoints lack them.
         optional=not is_weight_by_type(tensor),
         tie=tie,
+        separate=tie is not None and not is_tied,
     )
 
 
 def _roles_of(weights: Mapping[str, Weight]) -> dict[str, object]:
-    return {name: (weight.trainable, weight.tie) for name, weight in weights.items()}
+    return {name: (w.trainable, w.tie, w.separate) for name, w in weights.items()}

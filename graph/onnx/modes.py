@@ -1,39 +1,42 @@
-"""Makes a loaded `Dropout` or `BatchNormalization` follow `training=`."""
+"""Gives a loaded node what its file records about training: modes, and where gradients stop."""
 
 import dataclasses
 
 from .. import ops
-from ..analysis import edges_with_role
-from ..ir import Graph
-from ..op import OnnxNode, Op, Role
-from .uses import Uses
+from ..op import OnnxNode, Op
+from ..tensor import Tensor
+from .records import Settings
+from .uses import producer
 
 
-def following_training(op: Op, node: OnnxNode, *, unbiased: bool) -> Op:
-    """`op` without the mode that it was exported in. `unbiased` is PyTorch's running variance."""
-    if isinstance(op, ops.Dropout):
-        # A mode that the model takes as an input, or computes, is left to its caller.
-        if len(node.inputs) > 2 and node.inputs[2] is not None:
-            if not isinstance(node.inputs[2].node.op, ops.Constant):
-                return op
-            del node.inputs[2]
-        return dataclasses.replace(op, training_mode=None)
-    if isinstance(op, ops.BatchNormalization):
-        return dataclasses.replace(op, training_mode=None, unbiased=unbiased)
+def with_gradient_settings(op: Op, settings: Settings) -> Op:
+    if type(op) is ops.Identity and settings.get("stop_gradient"):
+        return ops.StopGradient()
+    if type(op) is ops.Gather and "padding_idx" in settings:
+        return dataclasses.replace(op, padding_idx=settings["padding_idx"])
     return op
 
 
-def statistics_problems(graph: Graph) -> list[str]:
-    """A line for each batch norm whose running statistics have no place of their own in `state`."""
-    uses, problems = Uses(graph), []
-    for node in uses.upstream:
-        for edge in edges_with_role(node, Role.STATISTIC):
-            source = node.graph.nodes[edge.node]
-            # A norm that is called twice reads the same weights, in the same places, both times.
-            ways = {(read.position, read.node.inputs[1:]) for read in uses.reads[source]}
-            if not isinstance(source.op, ops.Parameter) or len(ways) != 1:
-                problems.append(
-                    f"node {node.name!r} can't follow training=: its statistic {source.name!r} is "
-                    "merged with an equal tensor, computed, or read in a subgraph"
-                )
-    return problems
+def following_training(op: Op, node: OnnxNode, settings: Settings) -> Op:
+    """`op` without the mode that it was exported in, unless `settings` says that it keeps one."""
+    mode = bool(settings["training_mode"]) if "training_mode" in settings else None
+    if isinstance(op, ops.Dropout):
+        _, ratio, given_mode, *_ = *node.inputs, None, None
+        # A mode that the model takes as an input, or computes, is left to its caller.
+        if given_mode is not None and constant_behind(given_mode) is None:
+            return op
+        del node.inputs[2:]
+        constant = None if ratio is None else constant_behind(ratio)
+        drops_nothing = op.p == 0 if ratio is None else constant and not constant.value.any()
+        return dataclasses.replace(op, training_mode=False if drops_nothing else mode)
+    if isinstance(op, ops.BatchNormalization):
+        return dataclasses.replace(op, training_mode=mode, unbiased=bool(settings.get("unbiased")))
+    return op
+
+
+def constant_behind(tensor: Tensor) -> ops.Constant | None:
+    """The constant that a tensor is, but for casts and reshapes."""
+    node = tensor.node
+    if node.op.onnx_name in ("Cast", "CastLike", "Identity"):
+        node = producer(node, 0)
+    return node.op if isinstance(node.op, ops.Constant) else None

@@ -4,11 +4,13 @@ PyTorch's dynamo exporter writes metadata. Its TorchScript exporter, and most ot
 the names of nodes and tensors.
 """
 
+import functools
 import re
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from .records import Settings, recorded_settings
 from .weights import Stored
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
@@ -17,7 +19,13 @@ _FX_NODE = "pkg.torch.onnx.fx_node"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 
 _DECLARATION = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='(.*)'", re.M)
+_FX_CALL = re.compile(r"%(\w+) : .*?target=torch\.ops\.aten\.([\w.]+)\]\(args = \((.*)\), kwargs")
+_BATCH_NORM_IN_TRAINING = "_native_batch_norm_legit_functional.default"
+_TRAINING_CALLS = (_BATCH_NORM_IN_TRAINING, "native_dropout.default")
 _ATTRIBUTE_PATH = re.compile(r"([\w-]+\.)*[^\W\d]\w*")
+_MADE_UP_NAME = re.compile(
+    r"\d+|onnx::.*|(val|_v|t|permute|transpose)_\d+|const_.*__\d+|.*(_output_\d+|_transposed)"
+)
 
 
 class Attribute(NamedTuple):
@@ -27,6 +35,20 @@ class Attribute(NamedTuple):
     is_parameter: bool
     #: What the exported program calls it.
     placeholder: str
+
+
+class Call(NamedTuple):
+    """The call in dynamo's program that a node was written for."""
+
+    name: str = ""
+    #: Such as `detach.default`.
+    target: str = ""
+    arguments: tuple[str, ...] = ()
+
+
+def call_of(node: ir.Node | None) -> Call:
+    found = _FX_CALL.match(node.metadata_props.get(_FX_NODE, "")) if node is not None else None
+    return Call(found[1], found[2], tuple(re.findall(r"[^, ]+", found[3]))) if found else Call()
 
 
 class Provenance:
@@ -49,6 +71,42 @@ class Provenance:
             name[: dot.start()] for name in initializers for dot in re.finditer(r"\.", name)
         }
 
+    @functools.cached_property
+    def _was_training(self) -> bool:
+        return any(call_of(x).target in _TRAINING_CALLS for x in self.model.graph.all_nodes())
+
+    def settings(self, node: ir.Node) -> Settings:
+        """What the file records about how a node trains."""
+        settings: Settings = {"unbiased": self.is_pytorch}
+        _, target, arguments = call_of(node)
+        if target == "detach.default":
+            settings["stop_gradient"] = True
+        elif target == "embedding.default" and arguments[2:] and arguments[2].isdecimal():
+            settings["padding_idx"] = int(arguments[2])
+        elif target == "_native_batch_norm_legit_no_training.default" and self._was_training:
+            settings["training_mode"] = False  # Its author froze it.
+        return settings | recorded_settings(node)
+
+    def passes_statistic_on(self, node: ir.Node) -> bool:
+        """Whether a node stands between two calls of one batch norm. It copies the old value."""
+        return node.op_type == "Identity" and call_of(node).target == _BATCH_NORM_IN_TRAINING
+
+    def dropout_mask(self, node: ir.Node) -> int | None:
+        """Which input of a `Mul` is `bernoulli(p) / p`, as in `Dropout2d` and stochastic depth."""
+        if node.op_type != "Mul" or len(node.inputs) != 2 or _FX_NODE not in node.metadata_props:
+            return None
+        for position, value in enumerate(node.inputs):
+            quotient = value.producer() if value is not None else None
+            if quotient is None or quotient.op_type != "Div" or quotient.inputs[0] is None:
+                continue
+            draw = call_of(quotient.inputs[0].producer())
+            if (
+                draw.target == "bernoulli.p"
+                and draw.arguments[1:] == call_of(quotient).arguments[1:]
+            ):
+                return position
+        return None
+
     def folded_from(self, tensor: Stored) -> list[str]:
         """The names of the values that the exporter computed a tensor from."""
         return _strings(tensor.value.metadata_props.get(_FOLDED_FROM, ""))
@@ -66,6 +124,14 @@ class Provenance:
         """Whether a name is the author's, as `encoder.norm.weight` is and `val_7` is not."""
         is_path = bool(_ATTRIBUTE_PATH.fullmatch(name or ""))
         return is_path and (self.is_torchscript or "." in (name or ""))
+
+    def is_named_by_exporter(self, tensor: Stored) -> bool:
+        """Whether a tensor has a made-up name, as the copies that exporters compute do."""
+        if self.attributes:
+            return tensor.name not in self.attributes
+        if self.is_pytorch:
+            return not self.has_attribute_name(tensor.name)
+        return bool(_MADE_UP_NAME.fullmatch(tensor.name))
 
     def owner(self, tensor: Stored) -> str:
         """The path of the module that holds a tensor, as far as its own records say."""

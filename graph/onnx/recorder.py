@@ -13,12 +13,13 @@ from .. import ops
 from ..application import as_tuple
 from ..ir import Graph, Node
 from ..op import OnnxNode, Weight
+from ..ops.modes import ByMode
 from ..ordering import sort_topologically
 from ..tensor import Edge, Tensor
 from .errors import MAX_CONSTANT_BYTES, MAX_SUBGRAPH_DEPTH, Unsupported
 from .files import to_array
 from .functions import subgraphs
-from .modes import following_training
+from .modes import following_training, with_gradient_settings
 from .provenance import Provenance
 from .registry import find_kind
 from .schemas import attribute_value, check_node, count_outputs, declared_type
@@ -77,6 +78,7 @@ class Recorder:
     def record_model(self, weights: Mapping[str, Weight]) -> Graph:
         """The stored tensors that are not among `weights` become constants."""
         main, graph = self.model.graph, Graph(lazy=True)
+        graph.metadata = dict(self.model.metadata_props)
         scope = _Scope(graph, self.model.opset_imports)
         for value in _true_inputs(main):
             with self._reporting(f"input {value.name!r}", [value], scope):
@@ -176,9 +178,12 @@ class Recorder:
         if node.op_identifier() == _GRADIENT:
             settings = self._gradient_settings(node, scope)
         plain = OnnxNode(version or 0, settings, list(inputs), count_outputs(schema, node))
-        op = kind.from_onnx(plain)
+        if self.follow_training and self.provenance.passes_statistic_on(node):
+            return tuple(plain.inputs)
+        recorded_settings = self.provenance.settings(node)
+        op = with_gradient_settings(kind.from_onnx(plain), recorded_settings)
         if self.follow_training:
-            op = following_training(op, plain, unbiased=self.provenance.is_pytorch)
+            op = following_training(op, plain, recorded_settings)
         formals = op.schema().names[: 0 if schema else op.schema().required]
         if absent := [name for name, x in zip(formals, plain.inputs, strict=False) if x is None]:
             raise ValueError(f"it needs the input {absent[0]}")
@@ -186,6 +191,9 @@ class Recorder:
         self._limit_constants(inputs, as_tuple(recorded))
         if node.outputs and node.outputs[0] in self._in_nodes:
             self.stored.setdefault(node.outputs[0], recorded)
+        if self.follow_training and (mask := self.provenance.dropout_mask(node)) is not None:
+            kept = [plain.inputs[1 - mask], recorded]
+            recorded = scope.graph.add_node(ByMode(), kept, name=name, num_outputs=1)
         return as_tuple(recorded)
 
     def _limit_constants(self, inputs: Sequence[Tensor | None], results: Sequence[Tensor]) -> None:

@@ -14,6 +14,7 @@ from ..ir import Node
 from ..op import Tie
 from ..passes.naming import compile_pattern, listing
 from ..values import is_float
+from . import records
 from .provenance import Provenance
 from .uses import Read, Upstream, Uses, producer
 from .weights import Stored, find_copies
@@ -38,6 +39,7 @@ class TensorRole:
 
     A `"parameter"` goes in `params` and a `"buffer"` in `state`. A `"constant"` is part of the
     graph. A `"tied"` copy is in neither dict: it is read from the weight that `tie` names.
+    Any other weight with a `tie` only starts equal to that one, and is read from it if absent.
     """
 
     name: str
@@ -97,7 +99,8 @@ class Roles:
         for name in list(self._following_buffers(rows)):
             role, reason = _untrained(self.tensors[name], "stored after a buffer of its module")
             rows[name] = dataclasses.replace(rows[name], role=role, reason=reason)
-        ties = dict(self._ties(rows)) if tie else {}
+        copies = dict(self._copies(rows)) if tie else {}
+        ties = {name: to for name, to in copies.items() if self._is_tie(name, to)}
         for name, wanted, reason in self._overrides(rows, ties, trainable, freeze):
             if wanted != (rows[name].role == "parameter"):
                 rows[name] = dataclasses.replace(
@@ -107,6 +110,8 @@ class Roles:
             if rows[name].role == rows[to.name].role:
                 reason = f"{'the transpose' if to.transposed else 'a copy'} of {to.name}"
                 rows[name] = dataclasses.replace(rows[name], role="tied", reason=reason, tie=to)
+        for name in copies.keys() - ties.keys():
+            rows[name] = dataclasses.replace(rows[name], tie=copies[name])
         return rows
 
     def _module(self, tensor: Stored) -> str:
@@ -119,8 +124,11 @@ class Roles:
 
     # Ties and overrides
 
-    def _ties(self, rows: Mapping[str, TensorRole]) -> Iterator[tuple[str, Tie]]:
-        parameters = [x for x in self.tensors.values() if rows[x.name].role == "parameter"]
+    def _copies(self, rows: Mapping[str, TensorRole]) -> Iterator[tuple[str, Tie]]:
+        """Each tensor that is recorded as tied to another, or has no record and equals another."""
+        yield from self._recorded_ties()
+        unrecorded = (x for x in self.tensors.values() if not x.recorded_role)
+        parameters = [x for x in unrecorded if rows[x.name].role == "parameter"]
         # The one that keeps its place in `params` is the one that its author named.
         parameters.sort(key=lambda x: not self.provenance.has_attribute_name(x.name))
         # Where the file records parameters, two different ones are merely equal.
@@ -133,6 +141,25 @@ class Roles:
                 names = {copy.name, tie.name}
                 if not names <= self.provenance.attributes.keys():
                     yield copy.name, tie
+
+    def _recorded_ties(self) -> Iterator[tuple[str, Tie]]:
+        for name, x in self.tensors.items():
+            original = self.tensors.get(x.value.metadata_props.get(records.TIED_TO, ""))
+            if original is None or records.TIED_TO in original.value.metadata_props:
+                continue
+            tie = Tie(original.name, records.TRANSPOSED in x.value.metadata_props)
+            # `save_onnx` may have given the two different values since.
+            if np.array_equal(x.array, tie.read({tie.name: original.array})):
+                yield name, tie
+
+    def _is_tie(self, name: str, to: Tie) -> bool:
+        """Whether a copy is the same weight. Two that their author named are merely equal."""
+        pair = self.tensors[name], self.tensors[to.name]
+        if pair[0].recorded_role or any(map(self.provenance.is_named_by_exporter, pair)):
+            return True
+        # Other converters name the head that they transpose from an embedding.
+        is_embedding = any(read.kind == "Gather" for x in pair for read in self.reads(x))
+        return to.transposed and is_embedding and not self.provenance.is_pytorch
 
     def _overrides(
         self,
@@ -189,6 +216,8 @@ class Roles:
 
     def _verdict(self, tensor: Stored) -> Verdict:
         node = self.nodes.get(tensor.name)
+        if role := tensor.recorded_role:
+            return role, f"recorded as a {role}"
         if not _can_train(tensor):
             return "constant", "quantised" if is_float(tensor.array.dtype) else "not a float"
         if node in self.uses.fixed:

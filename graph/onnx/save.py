@@ -65,10 +65,13 @@ def _copies(
     if not any(find_copies(tensors.values())) or expansion_problems(file.model):
         return {}
     rows = survey(file)[1].decide(None, None, tie=True)
+    # A weight that merely equals another follows it only in a whole checkpoint that tied the two.
+    is_whole = all(x.name in weights for x in rows.values() if x.role == "parameter" and not x.tie)
     return {
         name: row.tie.read(weights)
         for name, row in rows.items()
         if row.tie and row.tie.name in weights and name not in weights
+        if row.role == "tied" or is_whole
     }
 
 

@@ -5,14 +5,18 @@ import re
 from collections.abc import Iterator, Mapping
 
 from ..values import is_float
+from .provenance import Provenance, call_of
 from .roles import Roles, TensorRole
 from .uses import Read
 from .weights import Stored
 
 _ADVICE = (
-    "To train as the module does, export it with dynamo=True and optimize=False, or with "
-    "dynamo=False, do_constant_folding=False and training=TrainingMode.TRAINING."
+    "To train as the module does, use graph.from_torch(module, example_inputs), or export it with "
+    "dynamo=True and optimize=False."
 )
+_MAX_CAVEATS = 5
+# Calls that read only the shape and the type of an argument.
+_IGNORES_VALUES = re.compile(r"\w+_(like|as)\.|new_|sym_")
 # The results of operations that only move elements, by the names that dynamo gives them.
 _REARRANGED = re.compile(
     r"(val|t|transpose|permute|view|_unsafe_view|reshape|flatten|unflatten|squeeze|unsqueeze|slice"
@@ -46,8 +50,17 @@ class RoleTable(Mapping[str, TensorRole]):
         return "\n".join(lines + [_ADVICE] * bool(self.warnings))
 
 
+def caveats(table: RoleTable) -> tuple[str, ...]:
+    """The table's warnings, as a model gives them when it is first trained."""
+    lines = [f"- {warning}" for warning in table.warnings]
+    if len(lines) > _MAX_CAVEATS:
+        lines[_MAX_CAVEATS:] = [f"- and {len(lines) - _MAX_CAVEATS} more, which tensor_roles lists"]
+    return (*lines, _ADVICE) if lines else ()
+
+
 def tabulate(roles: Roles, rows: Mapping[str, TensorRole]) -> RoleTable:
-    warnings = list(_lost_attributes(roles))
+    warnings = [*_lost_attributes(roles), *_lost_detaches(roles.provenance)]
+    warnings += scaled_embeddings(roles.provenance)
     for name, tensor in roles.tensors.items():
         role = rows[name].role
         if role != "constant":
@@ -74,6 +87,27 @@ def _lost_attributes(roles: Roles) -> Iterator[str]:
         yield f"these parameters were merged with equal tensors, or dropped: {', '.join(missing)}"
 
 
+def _lost_detaches(records: Provenance) -> Iterator[str]:
+    """Dynamo's optimiser removes the `Identity` that stands for `detach`."""
+    calls = [call_of(node) for node in records.model.graph.all_nodes()]
+    kept = {f"%{call.name}" for call in calls}
+    readers = [
+        call.name
+        for call in calls
+        if not _IGNORES_VALUES.match(call.target)
+        and set(re.findall(r"%detach(?:_\d+)?\b", " ".join(call.arguments))) - kept
+    ]
+    if readers:
+        yield f"detach() was removed from the inputs of {', '.join(dict.fromkeys(readers))}"
+
+
+def scaled_embeddings(records: Provenance) -> Iterator[str]:
+    for node in records.model.graph.all_nodes():
+        call = call_of(node)
+        if call.target == "embedding.default" and call.arguments[3:4] == ("True",):
+            yield f"{records.module(node) or call.name} doesn't scale its gradient by frequency"
+
+
 def _merged(roles: Roles, tensor: Stored, is_parameter: bool) -> Iterator[str]:
     """Both of PyTorch's exporters store equal tensors once."""
     records = roles.provenance
@@ -82,11 +116,20 @@ def _merged(roles: Roles, tensor: Stored, is_parameter: bool) -> Iterator[str]:
     named = [name for name in aliases if name and records.has_attribute_name(name)]
     if records.is_torchscript and named:
         yield f"{tensor.name} also stands for {', '.join(named)}, equal to it when exported"
-    elif records.is_pytorch and is_parameter:
+    elif records.is_pytorch and is_parameter and _may_be_merged(records, tensor):
         if len(users := roles.modules(tensor)) > 1 and (aliases or tensor.is_fill):
             yield f"{tensor.name} may stand for several equal tensors, in {', '.join(users)}"
         elif tensor.is_fill and len({x.node.op.kind for x in roles.reads(tensor)}) > 1:
             yield f"{tensor.name} may also stand for a literal that was equal to it"
+
+
+def _may_be_merged(records: Provenance, tensor: Stored) -> bool:
+    """Merging leaves an `Identity`, or a reader whose own record names another tensor."""
+    readers = tensor.value.consumers()
+    if records.is_torchscript:
+        return any(node.op_type == "Identity" for node in readers)
+    own = records.attributes.get(tensor.name)
+    return own is None or any(own.placeholder not in records.attributes_read(x) for x in readers)
 
 
 def _folded(roles: Roles, tensor: Stored, row: TensorRole) -> Iterator[str]:

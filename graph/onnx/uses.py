@@ -132,7 +132,8 @@ def producer(node: Node, position: int, through: Collection[str] = _RESHAPES) ->
 
 def _passes_on(node: Node, kinds: Collection[str]) -> bool:
     is_rounding = isinstance(node.op, ops.Cast) and not is_float(node.op.to)
-    return node.op.onnx_name in kinds and not (is_rounding and kinds is _CARRIES)
+    name = "Identity" if isinstance(node.op, ops.StopGradient) else node.op.onnx_name
+    return name in kinds and not (is_rounding and kinds is _CARRIES)
 
 
 def _outer(graph: Graph, edge: Edge) -> Node:

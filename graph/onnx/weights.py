@@ -5,12 +5,14 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
 
 from ..op import Tie
 from ..values import is_float
+from . import records
 from .files import to_array
 
 
@@ -29,6 +31,16 @@ class Stored:
     @property
     def in_node(self) -> bool:
         return not self.value.is_initializer()
+
+    @property
+    def recorded_role(self) -> Literal["parameter", "buffer", "constant"] | None:
+        """The role that `export_onnx` wrote."""
+        node = self.value.producer()
+        holder = self.value if node is None else node
+        role = holder.metadata_props.get(records.ROLE)
+        if role == "parameter" and is_float(self.array.dtype):
+            return "parameter"
+        return "buffer" if role == "buffer" else "constant" if role == "constant" else None
 
     @property
     def is_vector(self) -> bool:

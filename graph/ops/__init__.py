@@ -19,6 +19,7 @@ from .detection import *
 from .distillation import *
 from .gates import *
 from .gathering import *
+from .gradients import *
 from .images import *
 from .log_probs import *
 from .logic import *

@@ -75,9 +75,13 @@ def _read(xp: Any, data: Value, *index: Value) -> Value:
 
 
 class Gather(OnnxOp):
-    """The slices of `data` along `axis` that `indices` names, as `numpy.take`."""
+    """The slices of `data` along `axis` that `indices` names, as `numpy.take`.
+
+    The slice at `padding_idx` gets no gradient, as in an embedding.
+    """
 
     axis: int = 0
+    padding_idx: int | None = None
 
     folds = True
 
@@ -85,7 +89,13 @@ class Gather(OnnxOp):
         axis = normalize_axis_index(self.axis, np.ndim(data))
         _checked(indices, data.shape[axis])
         size = math.prod([*data.shape[:axis], *np.shape(indices), *data.shape[axis + 1 :]])
-        return fold(lambda xp, *inputs: xp.take(*inputs, axis), data, indices, size=size)
+        taken = fold(lambda xp, *inputs: xp.take(*inputs, axis), data, indices, size=size)
+        if self.padding_idx is None or not isinstance(taken, jax.Array) or not data.size:
+            return taken
+        length = data.shape[axis]
+        is_padding = to_device(indices).astype(int) % length == self.padding_idx % length
+        is_padding = is_padding.reshape(*is_padding.shape, *[1] * (data.ndim - axis - 1))
+        return jnp.where(jnp.broadcast_to(is_padding, taken.shape), lax.stop_gradient(taken), taken)
 
 
 class GatherElements(OnnxOp):

@@ -15,8 +15,9 @@ from .. import ops
 from ..analysis import all_nodes, outer_tensor
 from ..ir import Graph, Node
 from ..op import Role, Weight, uniform
-from ..signature import completed, weight_problems
+from ..signature import completed, unknown_weights, weight_problems
 from ..tensor import Tensor
+from ..trainability import warn_of
 from ..values import is_float
 from .naming import compile_pattern, listing
 from .rewriter import Replacement, Rewriter, require_graph, rewrite
@@ -89,7 +90,9 @@ def lora(
     adapted = rewrite(graph, adapt)
     trained = {name for name, weight in graph.weights().items() if weight.trainable}
     frozen = graph.policy.frozen | (trained - adapter_names(graph))
-    adapted.policy = dataclasses.replace(adapted.policy, frozen=frozen)
+    if graph.policy.caveats:
+        warn_of(graph.policy.caveats)
+    adapted.policy = dataclasses.replace(adapted.policy, frozen=frozen, caveats=())
     return adapted
 
 
@@ -98,10 +101,12 @@ def merge_lora(
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """`(params, state)` for the graph as it was before `lora`, with the adapters added in.
 
+    A merged matrix is float32 or wider, because 16 bits would round a small update away.
+
     Args:
         graph: What `lora` returned, or a graph made from it.
         params: Its trained weights.
-        state: Its other weights. Each merged matrix keeps the type that it has here.
+        state: Its other weights.
 
     Raises:
         ValueError: An adapted matrix is quantised, or is also read without its adapter, as a head
@@ -110,7 +115,8 @@ def merge_lora(
     if not isinstance(graph, Graph) or not adapter_names(graph):
         raise ValueError(f"merge_lora: needs a graph that lora returned, got {graph!r}.")
     weights = {**state, **params}
-    if problems := weight_problems(graph.weights(), weights):
+    unknown = unknown_weights(weights, graph.weights(), graph.policy.dropped)
+    if problems := weight_problems(graph.weights(), weights) + unknown:
         raise ValueError("\n  ".join(["merge_lora: the weights do not fit the graph:", *problems]))
     declared, given, weights = graph.weights(), set(weights), completed(graph.weights(), weights)
     adapters: dict[_Matrix, list[Node]] = {}
@@ -129,8 +135,7 @@ def merge_lora(
         wide = jnp.promote_types(stored.dtype, jnp.float32)
         a, b = (jnp.asarray(weights[name], wide) for name in _factor_names(updates[0]))
         change = updates[0].op.settings()["scale"] * jnp.matmul(b, a, precision="highest")
-        merged = stored + (change if matrix.transposed else change.T)
-        weights[matrix.name] = merged.astype(stored.dtype)
+        weights[matrix.name] = stored.astype(wide) + (change if matrix.transposed else change.T)
         # A file's two copies of a tied matrix now differ, so both are given.
         given |= {
             matrix.name,

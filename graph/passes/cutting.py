@@ -1,5 +1,6 @@
 """The part of a graph between named values."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from ..ir import Graph, Node
@@ -38,7 +39,10 @@ def cut(graph: Graph, outputs: Values, inputs: Values | None = None) -> Graph:
         rewriter.bind(edge, rewriter.add(declared, name))
     for node in needed:
         rewriter.record(node)
-    return rewriter.finish([edge for _, edge in ends], [name for name, _ in ends])
+    part = rewriter.finish([edge for _, edge in ends], [name for name, _ in ends])
+    dropped = graph.policy.dropped | (graph.weights().keys() - part.weights().keys())
+    part.policy = dataclasses.replace(part.policy, dropped=frozenset(dropped))
+    return part
 
 
 def _named(graph: Graph, values: Values) -> list[tuple[str, Edge]]:

@@ -287,7 +287,7 @@ def test_layers_that_share_a_statistic_update_it_in_turn(segments):
 
 
 @pytest.mark.parametrize("in_subgraph", [False, True])
-def test_a_statistic_that_can_not_be_updated_gives_a_warning(in_subgraph):
+def test_a_statistic_that_can_not_be_updated_is_reported(in_subgraph):
     g = Graph()
     x, body = g.input("float32", (4, 3)), g.subgraph() if in_subgraph else g
     names = "running_mean", "running_var"
@@ -296,7 +296,12 @@ def test_a_statistic_that_can_not_be_updated_gives_a_warning(in_subgraph):
     if in_subgraph:
         g.output(ops.If(body, body)(g.constant(True)))
     model = g.compile()
-    with pytest.warns(UserWarning, match="norm: running_(mean|var) is not updated"):
+    jax.eval_shape(model.apply, *random_weights(model), X.T)
+    with (
+        pytest.raises(ValueError, match="'norm' is in a subgraph")
+        if in_subgraph
+        else pytest.warns(UserWarning, match="norm: running_(mean|var) is not updated")
+    ):
         jax.eval_shape(functools.partial(model.apply, training=True), *random_weights(model), X.T)
 
 

@@ -132,6 +132,57 @@ class Scaled(Image):
         return 0.5 * self.head(self.gamma * x.tanh()) * self.gain
 
 
+class Detector(Classifier):
+    def forward(self, image):
+        results = self.model(image)
+        return torch.cat([results.logits, results.pred_boxes], -1)
+
+
+class Contrastive(Text):
+    dynamic = ()
+
+    def forward(self, ids, image):
+        return self.model(input_ids=ids, pixel_values=image).logits_per_image
+
+    @staticmethod
+    def inputs(batch, length):
+        return torch.randint(VOCABULARY, (3, 7)), torch.randn(3, 3, 16, 16)
+
+
+class Speech(Classifier):
+    @staticmethod
+    def inputs(batch, length):
+        return (torch.randn(batch, 160),)
+
+
+class VqVae(Image):
+    """Its codebook learns by the usual loss, or with `decay` as a moving average."""
+
+    def __init__(self, decay=None):
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.BatchNorm2d(4), nn.Tanh())
+        self.codebook, self.decoder = nn.Embedding(6, 4), nn.ConvTranspose2d(4, 3, 4, 4)
+        self.decay = decay
+        if decay:
+            self.register_buffer("counts", torch.ones(6))
+            self.register_buffer("sums", self.codebook.weight.detach().clone())
+
+    def forward(self, image):
+        z = self.encoder(image).permute(0, 2, 3, 1)
+        ids = (z[..., None, :] - self.codebook.weight).square().sum(-1).argmin(-1)
+        codes = self.codebook(ids)
+        loss = 0.25 * functional.mse_loss(z, codes.detach())
+        if not self.decay:
+            loss = loss + functional.mse_loss(codes, z.detach())
+        elif self.training:
+            chosen = functional.one_hot(ids.flatten(), 6).float()
+            self.counts.data.mul_(self.decay).add_(chosen.sum(0), alpha=1 - self.decay)
+            with torch.no_grad():
+                self.sums.lerp_(chosen.T @ z.flatten(0, 2), 1 - self.decay)
+            self.codebook.weight.data.copy_(self.sums / self.counts[:, None])
+        return self.decoder((z + (codes - z).detach()).permute(0, 3, 1, 2)) + loss
+
+
 def _decoder(family, wrapper=Text, **settings):
     config = transformers.AutoConfig.for_model(family, **DECODER | settings)
     return wrapper(transformers.AutoModelForCausalLM.from_config(config))
@@ -161,11 +212,59 @@ def _vit():
 
 def _swin():
     sizes = {"embed_dim": 8, "depths": [2], "num_heads": [2], "window_size": 2, "mlp_ratio": 2}
+    sizes |= {"drop_path_rate": 0.0}
     config = transformers.SwinConfig(image_size=16, patch_size=4, num_labels=3, **sizes, **EAGER)
     return Classifier(transformers.SwinForImageClassification(config))
 
 
+def _seq2seq(family, **settings):
+    sizes = {"d_model": 16, "max_position_embeddings": 16, "pad_token_id": 1, "dropout": 0.0}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 24}
+    return transformers.AutoConfig.for_model(family, **sizes | settings)
+
+
+def _translator(family):
+    config = _seq2seq(family, vocab_size=VOCABULARY, decoder_start_token_id=1)
+    return Translation(transformers.AutoModelForSeq2SeqLM.from_config(config))
+
+
+def _detr():
+    sizes = {"embedding_size": 4, "hidden_sizes": [8], "depths": [1], "layer_type": "basic"}
+    backbone = transformers.ResNetConfig(**sizes, out_features=["stage1"])
+    config = _seq2seq("detr", backbone_config=backbone, num_queries=3, num_labels=2)
+    return Detector(transformers.DetrForObjectDetection(config))
+
+
+def _clip():
+    text = ENCODER | {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 2}
+    vision = ENCODER | {"image_size": 16, "patch_size": 8}
+    config = transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=8)
+    module = Contrastive(transformers.CLIPModel(config))
+    nn.init.constant_(module.model.logit_scale, 0.5)  # The default makes large steps chaotic.
+    return module
+
+
+def _wav2vec2(**settings):
+    sizes = {"conv_dim": [8, 8], "conv_kernel": [4, 3], "conv_stride": [3, 2], "vocab_size": 5}
+    sizes |= {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+    config = transformers.Wav2Vec2Config(**ENCODER | sizes | settings)
+    return Speech(transformers.Wav2Vec2ForCTC(config))
+
+
 MODELS = {
+    "bart": lambda: _translator("bart"),
+    "marian": lambda: _translator("marian"),
+    "detr": _detr,
+    "clip": _clip,
+    "wav2vec2": _wav2vec2,
+    "wav2vec2_without_noise": lambda: _wav2vec2(
+        **{f"{part}_dropout": 0.0 for part in ("hidden", "activation", "attention", "final")},
+        layerdrop=0.0,
+        mask_time_prob=0.0,
+    ),
+    "vq_vae": VqVae,
+    "vq_vae_ema": lambda: VqVae(decay=0.8),
     "gpt2": _gpt2,
     "llama": lambda: _decoder("llama", num_hidden_layers=1),
     "t5": _t5,

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,15 @@ from ... import ops
 from ...analysis import live_nodes
 from ...application import as_tuple
 from ...ir import Graph, Node
-from ...op import Op
-from ...signature import completed, weight_problems
+from ...op import Op, Weight
+from ...passes.modes import in_mode
+from ...signature import completed, unknown_weights, weight_problems
 from ...tensor import Edge, Tensor
 from ...values import canonical, is_float
+from .. import records
 from ..errors import OnnxError
 from ..save import MAX_INLINE_BYTES, write_safely
+from ..weights import stored_tensors
 from .operators import as_operator
 from .writer import RULES, NeedsOpset, Rule, Value, Writer, tensor_type
 
@@ -44,9 +47,11 @@ def export_onnx(
 ) -> None:
     """Writes what `graph` computes with `training=False` to `path`, as standard ONNX.
 
-    Inputs, outputs and weights keep their names, and sizes that are not fixed stay so. The opset
-    is the oldest from 21 on that has every operator. Weights that are too large for one file go
-    beside it, as with `save_onnx`. A failure leaves whatever was at `path` untouched.
+    Inputs, outputs and weights keep their names, and sizes that are not fixed stay so. Each
+    weight's role and tie are recorded for `load_onnx`, and `graph.metadata` becomes the model's
+    `metadata_props`. The opset is the oldest from 21 on that has every operator. Weights that are
+    too large for one file go beside it, as with `save_onnx`. A failure leaves whatever was at
+    `path` untouched.
 
     Raises:
         OnnxError: With each weight that doesn't fit, or each node that ONNX can't express.
@@ -54,14 +59,12 @@ def export_onnx(
     if not isinstance(graph, Graph):
         raise TypeError(f"export_onnx: expected a graph, before it is compiled, got {graph!r}.")
     action, declared, given = "can't export the graph", graph.weights(), {**state, **params}
-    problems = weight_problems(declared, given) + [
-        f"{name} is an adapter that this graph lacks; export the graph that lora returned"
-        for name in params
-        if name.endswith(".lora_A.weight") and name not in declared
-    ]
+    problems = weight_problems(declared, given)
+    problems += unknown_weights(given, declared, graph.policy.dropped)
     if problems or not graph.outputs:
         raise OnnxError(action, problems or ["it has no outputs"])
     weights, opsets = completed(declared, given), dict(_OLDEST_OPSETS)
+    graph = in_mode(graph, training=False)
     while True:
         try:
             exporter = _Exporter(graph, weights, opsets)
@@ -73,7 +76,32 @@ def export_onnx(
         raise OnnxError(action, exporter.problems)
     arrays = exporter.writer.initializers
     size = sum(array.nbytes for array in arrays.values())
-    write_safely(_model(main, exporter.writer.opsets, arrays), Path(path), size > MAX_INLINE_BYTES)
+    model = _model(main, exporter.writer.opsets, arrays)
+    model.metadata_props.update(graph.metadata)
+    _record_roles(model, declared, {name: x.name for name, x in exporter.stored.items()}, given)
+    write_safely(model, Path(path), size > MAX_INLINE_BYTES)
+
+
+def _record_roles(
+    model: ir.Model,
+    declared: Mapping[str, Weight],
+    written_as: Mapping[str, str],
+    given: Collection[str],
+) -> None:
+    """Notes the role and the tie of each stored tensor, so that loading need not guess them."""
+    weights = {written: name for name, written in written_as.items()}
+    for written, tensor in stored_tensors(model).items():
+        node = tensor.value.producer()
+        entries = (tensor.value if node is None else node).metadata_props
+        if written not in weights:
+            entries[records.ROLE] = "constant"
+            continue
+        weight = declared[weights[written]]
+        entries[records.ROLE] = "parameter" if weight.trainable else "buffer"
+        if weight.tie and not weight.separate and weights[written] not in given:
+            entries[records.TIED_TO] = written_as.get(weight.tie.name, "")
+            if weight.tie.transposed:
+                entries[records.TRANSPOSED] = "true"
 
 
 def _model(
@@ -133,7 +161,7 @@ class _Exporter:
         has_doubles = any(n.dtype is not None and n.dtype == np.float64 for n in graph.inputs)
         # NumPy's arrays are float64 by default, and JAX reads them as float32.
         self._double = np.dtype(np.float64) if has_doubles else canonical(np.float64)
-        self._stored: dict[str, Value] = {}
+        self.stored: dict[str, Value] = {}
 
     def main_graph(self) -> onnx.GraphProto:
         w, graph, inputs, declared = self.writer, self.graph, [], []
@@ -149,7 +177,7 @@ class _Exporter:
             array = np.asarray(self.weights[name])
             is_default_double = array.dtype == np.float64 and weight.dtype != array.dtype
             dtype = self._double if is_default_double else array.dtype
-            self._stored[name] = w.initializer(name, array.astype(dtype, copy=False))
+            self.stored[name] = w.initializer(name, array.astype(dtype, copy=False))
         results = self._nodes(graph, inputs, [])
         outputs = map(self._output, names, results, (Tensor(graph, e) for e in graph.outputs))
         return helper.make_graph(inputs=declared, outputs=list(outputs), nodes=w.nodes, name="main")
@@ -197,10 +225,10 @@ class _Exporter:
             is_double = isinstance(value, np.ndarray) and value.dtype == np.float64
             return [value.astype(self._double) if is_double else value]
         if isinstance(op, ops.Parameter):
-            stored, dtype = self._stored[node.name], np.dtype(op.weight.dtype)
+            stored, dtype = self.stored[node.name], np.dtype(op.weight.dtype)
             return [w.cast(stored, dtype) if is_float(dtype) else stored]
         arguments, rest = inputs[: node.num_arguments], inputs[node.num_arguments :]
-        w.weights = {local: self._stored[name] for local, name in node.weight_names.items()}
+        w.weights = {local: self.stored[name] for local, name in node.weight_names.items()}
         w.weights |= {local: w.value(x) for local, x in zip(node.tied, rest, strict=False)}
         if type(op) in (ops.If, ops.Loop, ops.Scan):
             return self._control_flow(node, arguments, rest[len(node.tied) :])

@@ -33,7 +33,10 @@ def _low_rank_update(
 
 @exports(ops.Embedding)
 def _embedding(op: ops.Embedding, w: Writer, indices: Value) -> Value:
-    return w.Gather(w.weight("weight"), indices)
+    rows = w.Gather(w.weight("weight"), indices)
+    if op.padding_idx is not None:
+        w.record(padding_idx=op.padding_idx)
+    return rows
 
 
 @exports(ops.Flatten)
@@ -190,7 +193,13 @@ def _running_norm(op: ops.BatchNorm2d, w: Writer, x: Value) -> Value:
         variance = w.ReduceMean(deviations * deviations, axes, keepdims=False)
     else:
         return w.InstanceNormalization(x, *affine, epsilon=op.eps)
-    return w.BatchNormalization(x, *affine, mean, variance, epsilon=op.eps)
+    momentum = None if op.momentum is None else 1 - op.momentum
+    y = w.BatchNormalization(x, *affine, mean, variance, epsilon=op.eps, momentum=momentum)
+    if op.across_batch:
+        w.record(unbiased=True)
+    else:  # An instance norm must not train as a batch norm.
+        w.record(training_mode=False)
+    return y
 
 
 # YOLO's blocks

@@ -9,6 +9,7 @@ from onnx import helper
 from ... import ops
 from ...fields import bits
 from ...op import Op
+from ...ops.modes import Assign
 from ...values import is_float
 from ..schemas import newest_opset
 from .writer import NeedsOpset, Value, Writer, exports, promoted
@@ -117,15 +118,42 @@ def _dropout(op: ops.Dropout, w: Writer, x: Value, ratio: Any = None, mode: Any 
     mode = np.bool_(op.training_mode) if mode is None else mode
     if not isinstance(mode, Value) and not mode and not op.return_mask:
         return x
-    return w.Dropout(x, op.p if ratio is None else ratio, mode, outputs=w.num_outputs)
+    results = w.Dropout(x, op.p if ratio is None else ratio, mode, outputs=w.num_outputs)
+    if not isinstance(mode, Value) and mode:
+        w.record(training_mode=True)
+    return results
+
+
+@exports(ops.StopGradient)
+def _stop_gradient(op: ops.StopGradient, w: Writer, x: Value) -> Value:
+    y = w.Identity(x)
+    w.record(stop_gradient=True)
+    return y
+
+
+@exports(Assign)
+def _assign(op: Assign, w: Writer, x: Value, *buffers_and_values: Value) -> Value:
+    return x
+
+
+@exports(ops.Gather)
+def _gather(op: ops.Gather, w: Writer, data: Value, indices: Value) -> Value:
+    taken = as_operator(op, w, data, indices, padding_idx=None)
+    if op.padding_idx is not None:
+        w.record(padding_idx=op.padding_idx)
+    return taken
 
 
 @exports(ops.BatchNormalization)
 def _batch_normalization(op: ops.BatchNormalization, w: Writer, *inputs: Any) -> Any:
-    if w.num_outputs > 3 or not op.spatial or (w.num_outputs > 1 and not op.training_mode):
+    if not op.spatial or w.num_outputs > (1 if op.training_mode is False else 3):
         raise ValueError("today's BatchNormalization has no such form")
     options = {"epsilon": op.epsilon, "momentum": op.momentum, "training_mode": op.training_mode}
-    return w.BatchNormalization(*inputs, **options, outputs=3 if op.training_mode else 1)
+    results = w.BatchNormalization(*inputs, **options, outputs=3 if op.training_mode else 1)
+    mode = {} if op.training_mode is None else {"training_mode": op.training_mode}
+    w.record(unbiased=op.unbiased, **mode)
+    # In evaluation the next statistics are the present ones.
+    return results if op.training_mode else (results, *inputs[3:])
 
 
 @exports(ops.LayerNormalization)

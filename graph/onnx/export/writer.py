@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from ...op import Op
 from ...sizes import Shape
 from ...tensor import Tensor
 from ...values import is_float
+from .. import records
+from ..errors import MAX_SUBGRAPH_DEPTH
 from ..schemas import newest_opset
 
 _LARGEST_CONSTANT_NODE = 1024  # Elements. Only initializers can go in a file of external data.
@@ -100,6 +103,7 @@ class Writer:
         self.weights: Mapping[str, Value] = {}
         self.num_outputs = 1
         self._chosen, self._rule_for = opsets, rule_for
+        self._depth = 0
         self._taken: collections.Counter[str] = collections.Counter()
 
     def __getattr__(self, operator: str) -> Callable[..., Any]:
@@ -161,6 +165,10 @@ class Writer:
         sources = [value.name if value else "" for value in inputs]
         self.nodes.append(helper.make_node(operator, sources, names, names[0], domain=domain))
         return self.nodes[-1]
+
+    def record(self, **settings: bool | int) -> None:
+        """Notes on the last node how it trains, for `load_onnx`."""
+        self.nodes[-1].metadata_props.add(key=records.SETTINGS, value=json.dumps(settings))
 
     def _infer(self, schema: OpSchema, node: onnx.NodeProto, types: Any) -> dict[str, Any]:
         opsets = [helper.make_opsetid(*pair) for pair in self.opsets.items()]
@@ -247,12 +255,14 @@ class Writer:
     @contextlib.contextmanager
     def subgraph(self) -> Iterator[list[onnx.NodeProto]]:
         """Collects the nodes that are written inside in a list of their own."""
-        outer = self.nodes, self.name, self.weights, self.num_outputs
-        self.nodes = []
+        if self._depth == MAX_SUBGRAPH_DEPTH:
+            raise ValueError(f"subgraphs nest deeper than the limit of {MAX_SUBGRAPH_DEPTH}")
+        outer = self.nodes, self.name, self.weights, self.num_outputs, self._depth
+        self.nodes, self._depth = [], self._depth + 1
         try:
             yield self.nodes
         finally:
-            self.nodes, self.name, self.weights, self.num_outputs = outer
+            self.nodes, self.name, self.weights, self.num_outputs, self._depth = outer
 
 
 def promoted(*operands: Any) -> np.dtype:

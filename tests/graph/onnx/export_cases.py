@@ -148,6 +148,8 @@ CASES = [
     (ops.MaskedScatter(), X, X[..., :1] > 0, -X),
     (_indexing, IMAGES[2], ROWS),
     (_promotion, X, ROWS),
+    (ops.StopGradient(), X),
+    (lambda x: ops.Gather(1, padding_idx=0)(x, np.int32([0, 2])), X),
     (lambda x: (ops.ReduceMean(1)(x), ops.Unsqueeze(0)(x), ops.CumSum()(x)), X),
     (lambda x: (ops.Softmax(1, flatten=True)(x), *ops.Split(1, 2)(x)), X),
     (lambda x: ops.Gemm(0.5, 2, trans_b=True)(x, normal(3, 7), normal(3)), X),

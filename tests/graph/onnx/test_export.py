@@ -165,5 +165,5 @@ def test_weights_that_do_not_fit_are_refused(path):
     g = layer_graph(ops.Linear(7, 3), X.shape)
     with pytest.raises(OnnxError, match=r"layer\.bias is missing"):
         export_onnx(g, {"layer.weight": normal(3, 7)}, {}, path)
-    with pytest.raises(OnnxError, match="export the graph that lora returned"):
+    with pytest.raises(OnnxError, match="use the graph that lora returned"):
         export_onnx(g, random_checkpoint(lora(g, "layer", rank=1).compile()), {}, path)

@@ -173,10 +173,12 @@ def test_batch_norm_in_training_mode_moves_its_statistics(opset, node):
     source = parse(
         f"g (float[2, 2] x) => (y) {{ {node}(x, gamma, beta, mean, var) }}", opset, **weights
     )
-    model, x = load_onnx(source).compile(), X.reshape(2, 2) ** 2
-    _, state = model.apply(*model.init(), x)
+    x = X.reshape(2, 2) ** 2
     expected = [0.9 * X[:2] + 0.1 * batch for batch in (x.mean(0), x.var(0))]
-    assert_same([state["mean"], state["var"]], expected)
+    for follows in (True, False):
+        model = load_onnx(source, follow_training=follows).compile()
+        _, state = model.apply(*model.init(), x, training=follows)
+        assert_same([state["mean"], state["var"]], expected)
 
 
 @pytest.mark.slow

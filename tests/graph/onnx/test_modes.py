@@ -1,11 +1,12 @@
-"""`follow_training` puts a loaded `Dropout` and `BatchNormalization` under `training=`."""
+"""A loaded `Dropout` and `BatchNormalization` follow `training=`."""
 
 import jax
 import numpy as np
 import pytest
 
-from graph import OnnxError, load_onnx
-from tests.support.onnx_models import assert_same, parse
+from graph import export_onnx, load_onnx
+from graph.onnx import backend
+from tests.support.onnx_models import assert_same, parse, run_onnxruntime
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -20,7 +21,7 @@ WEIGHTS = {name: np.float32([1, 2]) + i for i, name in enumerate(("gamma", "beta
 def test_dropout(opset, node):
     constants = {"p": np.float32(0.25), "on": True, "off": False}
     source = parse(f"g (float[N] x) => (y) {{ y = {node} }}", opset, **constants)
-    model, x = load_onnx(source, follow_training=True).compile(), np.ones(2000, np.float32)
+    model, x = load_onnx(source).compile(), np.ones(2000, np.float32)
     assert_same(model.apply({}, {}, x)[0], x)
     y = np.asarray(model.apply({}, {}, x, training=True, key=jax.random.key(0))[0])
     assert_same(np.unique(y), np.float32([0, 4 / 3]))
@@ -37,7 +38,7 @@ def test_dropout(opset, node):
 def test_batch_norm(node, producer, ddof):
     source = parse(f"g (float[N, 2] x) => (y) {{ {node}(x, gamma, beta, mean, var) }}", **WEIGHTS)
     source.producer_name = producer
-    model = load_onnx(source, follow_training=True).compile()
+    model = load_onnx(source).compile()
     gamma, beta, mean, var = WEIGHTS.values()
 
     y, state = model.apply(*model.init(), X)
@@ -54,7 +55,7 @@ def test_batch_norm(node, producer, ddof):
 def test_a_norm_that_is_called_twice_updates_its_statistics_twice():
     norm = "BatchNormalization({}, gamma, beta, mean, var)".format
     text = f"g (float[N, 2] a, float[N, 2] b) => (y, z) {{ y = {norm('a')} z = {norm('b')} }}"
-    model = load_onnx(parse(text, **WEIGHTS), follow_training=True).compile()
+    model = load_onnx(parse(text, **WEIGHTS)).compile()
     _, state = model.apply(*model.init(), X, -2 * X, training=True)
     assert_same(state["mean"], 0.9 * (0.9 * WEIGHTS["mean"] + 0.1 * X.mean(0)) - 0.2 * X.mean(0))
 
@@ -67,7 +68,70 @@ def test_a_norm_that_is_called_twice_updates_its_statistics_twice():
         ("z = BatchNormalization(x, beta, gamma, mean, var)", "mean"),
     ],
 )
-def test_a_merged_statistic_is_refused(before, statistic):
+def test_a_merged_statistic_is_refused_in_training(before, statistic):
     text = f"{before} [norm] y = BatchNormalization(x, gamma, beta, {statistic}, var)"
-    with pytest.raises(OnnxError, match=f"'norm' can't follow training=.*'{statistic}' is merged"):
-        load_onnx(parse(f"g (float[N, 2] x) => (y) {{ {text} }}", **WEIGHTS), follow_training=True)
+    outputs = "y, z" if "z =" in before else "y"
+    source = parse(f"g (float[N, 2] x) => ({outputs}) {{ {text} }}", **WEIGHTS)
+    model = load_onnx(source).compile()
+    assert_same(jax.tree.leaves(model.apply(*model.init(), X)[0]), run_onnxruntime(source, X))
+    with pytest.raises(ValueError, match=f"'{statistic}' of 'norm' is merged"):
+        model.apply(*model.init(), X, training=True)
+
+
+def test_a_norm_in_a_subgraph_is_refused_in_training():
+    text = """g (float[N, 2] x, bool c) => (y) { y = If(c) <
+        then_branch = t () => (a) { [norm] a = BatchNormalization(x, gamma, beta, mean, var) },
+        else_branch = e () => (b) { b = Neg(x) }> }"""
+    source, inputs = parse(text, **WEIGHTS), (X, np.True_)
+    model = load_onnx(source).compile()
+    y, _ = model.apply(*model.init(), *inputs)
+    with pytest.raises(ValueError, match="'norm' is in a subgraph"):
+        model.apply(*model.init(), *inputs, training=True)
+    frozen = load_onnx(source, follow_training=False).compile()
+    assert_same(frozen.apply(*frozen.init(), *inputs, training=True)[0], y)
+
+
+def test_statistics_of_the_batch_itself_need_no_update():
+    text = """g (float[N, 2] x) => (y) {
+        m = ReduceMean<keepdims = 0>(x, zero) d = Sub(x, m) s = Mul(d, d)
+        v = ReduceMean<keepdims = 0>(s, zero) y = BatchNormalization(x, gamma, beta, m, v) }"""
+    source = parse(text, zero=[0], gamma=WEIGHTS["gamma"], beta=WEIGHTS["beta"])
+    model = load_onnx(source).compile()
+    assert_same([model.apply(*model.init(), X, training=True)[0]], run_onnxruntime(source, X))
+
+
+IN_TRAINING = parse(
+    """g (float[N, 2] x) => (float[N, 2] y, float[2] m) {
+        h, m, v = BatchNormalization<training_mode = 1>(x, gamma, beta, mean, var)
+        y = Dropout(h, p, on) }""",
+    **WEIGHTS,
+    p=np.float32(0.5),
+    on=True,
+)
+
+
+def test_a_file_in_training_mode_evaluates_and_is_exported_for_evaluation(tmp_path):
+    g = load_onnx(IN_TRAINING)
+    params, state = g.compile().init()
+    gamma, beta, mean, var = WEIGHTS.values()
+    expected = [gamma * (X - mean) / np.sqrt(var + 1e-5) + beta, mean]
+    outputs, after = g.compile().apply(params, state, X)
+    assert_same([*outputs, after["mean"], after["var"]], [*expected, mean, var])
+    export_onnx(g, params, state, tmp_path / "m.onnx")
+    assert_same(run_onnxruntime(tmp_path / "m.onnx", X), expected)
+
+
+def test_the_backend_keeps_the_files_mode():
+    x = np.tile(X, (50, 1))
+    y, mean = backend.prepare(IN_TRAINING).run([x])
+    assert 0.35 < (y == 0).mean() < 0.65
+    assert_same(mean, 0.9 * WEIGHTS["mean"] + 0.1 * x.mean(0))
+
+
+def test_attention_with_dropout_is_fused_in_evaluation_alone():
+    text = """g (float[2, 2] x) => (y) {
+        s = MatMul(x, x) p = Softmax(s) d = Dropout(p, ratio, on) y = MatMul(d, x) }"""
+    for ratio, kind in ((0.5, "MatMul"), (0, "SpelledOutAttention")):
+        model = load_onnx(parse(text, ratio=np.float32(ratio), on=True)).compile()
+        kinds = [g.nodes[-1].op.kind for g in (model.graph, model.training_graph)]
+        assert kinds == ["SpelledOutAttention", kind]

@@ -153,8 +153,21 @@ class TestTies:
         ],
     )
     def test_only_matrices_are_tied(self, a, b, is_tied):
-        text = "g (float[4, 4] x) => (y) { h = Mul(x, a) y = Mul(h, b) }"
-        assert (roles(parse(text, a=np.float32(a), b=np.float32(b)))["b"] == "tied") == is_tied
+        text = "g (float[4, 4] x) => (y) { h = Mul(x, a) y = Mul(h, val_1) }"
+        found = roles(parse(text, a=np.float32(a), val_1=np.float32(b)))
+        assert (found["val_1"] == "tied") == is_tied
+
+    @pytest.mark.parametrize("producer", ["", "pytorch", "pallas-ops"])
+    @pytest.mark.parametrize("pair", [("w1", "w2"), ("policy.weight", "reference.weight")])
+    @pytest.mark.parametrize("axes", [(0, 1), (1, 0)])
+    def test_two_named_weights_stay_apart(self, producer, pair, axes):
+        text = 'g (float[4] x) => (y) {{ h = MatMul(x, "{}") y = MatMul(h, "{}") }}'.format(*pair)
+        source = parse(text, **{pair[0]: normal(4, 4), pair[1]: normal(4, 4).transpose(axes)})
+        source.producer_name = producer
+        assert names(source) == (set(pair), set())
+        assert names(source, freeze=pair[0]) == ({pair[1]}, {pair[0]})
+        model = load_onnx(source).compile()
+        assert set(model.load(model.init()[0])[0]) == set(pair)
 
 
 class TestOverruling:

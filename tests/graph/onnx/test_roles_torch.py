@@ -1,5 +1,7 @@
 """A model that PyTorch exported trains as its module does."""
 
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +21,7 @@ pytestmark = [
 
 RATE = DECAY = 0.1
 ARCHITECTURES = ["gpt2", "llama", "t5", "bert", "vit", "swin", "mixtral", "unet", "scaled"]
+ADVISED = {"unfolded": {"training": torch.onnx.TrainingMode.TRAINING}, "unoptimised": {}}
 
 
 def train_module(module, inputs):
@@ -89,16 +92,49 @@ def test_the_table_warns_of_merged_and_folded_weights(tmp_path, exporter, expect
     assert [text for text in expected if text not in str(table)] == [], table
 
 
-@pytest.mark.parametrize(
-    ("exporter", "options"),
-    [("unfolded", {"training": torch.onnx.TrainingMode.TRAINING}), ("unoptimised", {})],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("exporter", ADVISED)
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "bart", "detr", "clip", "vq_vae"])
+def test_no_false_alarm_for_a_fresh_model_exported_as_advised(tmp_path, architecture, exporter):
+    module, path = torch_models.MODELS[architecture]().eval(), tmp_path / "model.onnx"
+    torch_models.export(module, exporter, path, **ADVISED[exporter])
+    assert not load_onnx(path).policy.caveats
+
+
+class Rounded(torch_models.Image):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.channels = nn.Embedding(3, 1, padding_idx=0), nn.Dropout2d()
+        self.norm, self.frozen = nn.BatchNorm2d(3), nn.BatchNorm2d(3).eval()
+
+    def forward(self, z):
+        rows, y = self.embed(torch.arange(2)), self.norm(self.frozen(z))
+        return z + (z.round() - z).detach(), rows, self.channels(self.norm(y))
+
+
+def test_what_dynamo_records_of_detach_padding_and_modes(tmp_path):
+    module, z = Rounded(), Rounded.inputs(4, 0)[0]
+    model = load_onnx(torch_models.export(module, "unoptimised", tmp_path / "m.onnx")).compile()
+    params, state = model.init()
+    outputs, pull_back = jax.vjp(lambda *xs: model.apply(xs[0], state, xs[1])[0], params, z.numpy())
+    d_params, d_z = pull_back((*map(jnp.ones_like, outputs[:2]), 0 * outputs[2]))
+    assert_same([d_z, d_params["embed.weight"]], [torch.ones_like(z), np.float32([[0], [1], [0]])])
+    (*_, y), after = model.apply(params, state, z.numpy(), training=True, key=jax.random.key(0))
+    assert (y == 0).all((2, 3)).any()
+    moved = {name for name in state if not np.array_equal(after[name], state[name])}
+    assert moved == {"norm.running_mean", "norm.running_var"}
+    assert_same(outputs[2], copy.deepcopy(module).eval()(z)[2].detach(), atol=1e-5)
+    optimised = torch_models.export(module, "dynamo", tmp_path / "m.onnx")
+    assert "detach() was removed" in str(tensor_roles(optimised))
+
+
+@pytest.mark.parametrize(("exporter", "options"), ADVISED.items())
 def test_the_manuals_way_to_export_loses_nothing(tmp_path, exporter, options):
     torch.manual_seed(0)
     module, path = Residual().eval(), tmp_path / "model.onnx"
     torch_models.export(module, exporter, path, **options)
     assert not tensor_roles(path).warnings
-    model, inputs = load_onnx(path, follow_training=True).compile(), module.inputs(3, 7)
+    model, inputs = load_onnx(path).compile(), module.inputs(3, 7)
     module.block[1].load_state_dict(
         {
             k: torch.tensor(np.asarray(model.init()[1][f"block.1.{k}"]))

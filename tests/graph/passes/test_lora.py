@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from graph import Graph, Op, checkpoint, load_onnx, lora, merge_lora, mixed_precision, ops
+from graph import Graph, Op, checkpoint, cut, load_onnx, lora, merge_lora, mixed_precision, ops
 from graph.op import LinearMap
 from tests.graph.helpers import KEY, graph_of, normal
 from tests.graph.passes.models import decoder, equations, product_types, resnet
@@ -107,7 +107,32 @@ def test_frozen_weights_keep_their_type_and_statistics_stay_in_state():
     params, state = adapted.compile().load(weights, KEY)
     assert state["fc.weight"].dtype == jnp.bfloat16 and state["running_var"].dtype == np.float32
     merged, expected = merge_lora(adapted, params, state), g.compile().load(weights)
+    expected[0]["fc.weight"] = expected[0]["fc.weight"].astype(np.float32)
     assert jax.tree.map(jax.typeof, merged) == jax.tree.map(jax.typeof, expected)
+
+
+def test_a_small_update_survives_the_merge_into_bfloat16():
+    g = Graph()
+    g.output(ops.Linear(4, 2, bias=False)(g.input("float32", (3, 4)), name="fc"))
+    adapters = {"fc.lora_A.weight": jnp.ones((1, 4)), "fc.lora_B.weight": jnp.full((2, 1), 1e-3)}
+    frozen = {"fc.weight": jnp.ones((2, 4), jnp.bfloat16)}
+    params, _ = merge_lora(lora(g, "fc", rank=1), adapters, frozen)
+    np.testing.assert_allclose(params["fc.weight"], np.full((2, 4), 1.001), 1e-6)
+
+
+def test_the_base_model_refuses_adapters_and_a_part_takes_the_weights_of_the_whole():
+    g = Graph()
+    hidden = ops.Linear(4, 4)(g.input("float32", (3, 4)), name="first")
+    g.output(ops.Linear(4, 2)(hidden, name="second"))
+    adapted = lora(g, "second", rank=1)
+    params, state = adapted.compile().init(KEY)
+    with pytest.raises(ValueError, match=r"second\.lora_A\.weight is an adapter that this graph"):
+        g.compile().apply(params, state, X)
+    part = cut(adapted, "first").compile()
+    assert_close(part.apply(params, state, X)[0], X @ state["first.weight"].T + state["first.bias"])
+    for use in (lambda *w: part.apply(*w, X), lambda *w: merge_lora(adapted, *w)):
+        with pytest.raises(ValueError, match=r"frist\.bias is not a weight of the model"):
+            use(params, state | {"frist.bias": state["first.bias"]})
 
 
 @pytest.mark.parametrize(
