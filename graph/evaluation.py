@@ -22,6 +22,7 @@ from .roles import Role
 from .sources import Constant, Input, Parameter
 from .tensor import Edge
 from .values import (
+    Int64,
     NodeError,
     NotConcreteError,
     Value,
@@ -197,12 +198,16 @@ def run_subgraph(
     evaluation = Evaluation(Schedule(graph), context, {}, values)
     budget = limits.current_budget()
     budget.spend_on_subgraphs(runs=1)
+    shapes: set[tuple[int, ...]] = set()
     for node in evaluation.schedule.steps:
         evaluation.step(node)
-        # A node that has run on the device leaves nothing behind to compile.
         result = evaluation.values[Edge(node.index)]
-        has_run = isinstance(result, Array) and not isinstance(result, jax.core.Tracer)
-        budget.spend_on_subgraphs(nodes=not has_run)
+        array = result.array if isinstance(result, Int64) else result
+        if isinstance(array, Array) and not isinstance(array, jax.core.Tracer):
+            shapes.add(array.shape)  # The node has run, and leaves nothing in a program.
+        else:
+            budget.spend_on_subgraphs(nodes=1)
+    budget.spend_on_compiling(shapes)
     return widths.leaving_subgraph([evaluation.read(edge) for edge in graph.outputs])
 
 

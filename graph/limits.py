@@ -19,6 +19,8 @@ MAX_UNROLLED_STEPS = MAX_SEQUENCE_LENGTH = 10_000
 # In all, over nested loops and branches.
 MAX_SUBGRAPH_RUNS = 20_000
 MAX_TRACED_NODES = 100_000
+# Outside `jit` each new shape compiles a program, which JAX keeps: about a megabyte.
+MAX_COMPILING_RUNS = 512
 # A model may make this much text, plus a multiple of its inputs' size.
 MAX_STRING_BYTES, STRING_GROWTH = 2**28, 1000
 # A table that an op computes from its settings: this many numbers, or a multiple of those stored.
@@ -78,6 +80,8 @@ class Budget:
     string_bytes: int = 0
     subgraph_runs: int = 0
     traced_nodes: int = 0
+    compiling_runs: int = 0
+    seen_shapes: frozenset[tuple[int, ...]] = frozenset()
     matching_seconds_left: float = MATCHING_SECONDS
 
     @functools.cached_property
@@ -97,6 +101,14 @@ class Budget:
         self.subgraph_runs += runs
         self.traced_nodes += nodes
         self.require_room_for(runs=0, nodes=0)
+
+    def spend_on_compiling(self, shapes: set[tuple[int, ...]]) -> None:
+        """For a run of a subgraph whose nodes made these shapes outside `jit`."""
+        if not shapes <= self.seen_shapes:
+            self.seen_shapes |= shapes
+            self.compiling_runs += 1
+            subject = "unrolling outside jit compiles for new shapes in {} steps"
+            require_at_most(MAX_COMPILING_RUNS, self.compiling_runs, subject)
 
     def require_room_for(self, *, runs: int, nodes: int) -> None:
         runs, nodes = self.subgraph_runs + runs, self.traced_nodes + nodes

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..limits import current_budget, extent
 from ..op import Array, DType, OnnxOp, ShapeOnly, Static, Value, array_module, canonical
-from ..values import narrow
+from ..values import is_string, narrow
 from .common import integers, is_float, scalar, widened
 from .folding import dtype_in, dtype_of, fold
 
@@ -38,6 +39,8 @@ class ConstantOfShape(OnnxOp):
         if any(size < 0 for size in sizes):
             raise ValueError(f"shape {sizes} has a negative size")
         value = np.array(0 if self.value is None else self.value, self.dtype).reshape(())
+        if is_string(value):
+            current_budget().spend_on_strings(elements=extent(sizes))
         return fold(lambda xp, value: xp.full(sizes, value), value, size=math.prod(sizes))
 
 
@@ -121,6 +124,8 @@ class OneHot(OnnxOp):
         pair = np.arange(2, dtype=np.float32) if values is None else values.reshape(2)
         if classes < 1:
             raise ValueError(f"depth must be positive, got {classes}")
+        if is_string(pair):
+            current_budget().spend_on_strings(elements=extent((*indices.shape, classes)))
 
         def encode(xp: Any, indices: Value, values: Value) -> Value:
             indices = indices.astype(int)[..., None]

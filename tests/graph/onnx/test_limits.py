@@ -84,6 +84,8 @@ PAST_A_LIMIT = {
     + " ".join(f"t{i} = Expand(word, many) n{i + 1} = NonZero(n{i})" for i in range(40))
     + f" z = SequenceConstruct({', '.join(f't{i}' for i in range(40))})"
     + " k = Size(n40) y = SequenceAt(z, k)",
+    "filled text": 'y = ConstantOfShape<value = string[1] {"a"}>(huge)',
+    "one-hot text": "v = Concat<axis = 0>(s, word) y = OneHot(first, billion, v)",
     "broadcast text": "a = Expand(s, tall) b = Transpose(a) y = StringConcat(a, b)",
     "compared text": "a = Expand(s, tall) b = Transpose(a) y = Equal(a, b)",
     "gathered text": """a = Expand(s, tall) b = Transpose(a) c = Expand(zero, tall)
@@ -226,6 +228,19 @@ def test_numbers_that_are_given_may_become_text(monkeypatch):
     assert_matches_onnxruntime(
         parse("g (int32[N] x) => (y) { y = Cast<to = 8>(x) }"), np.arange(999, dtype="i")
     )
+
+
+def test_a_loop_outside_jit_may_compile_only_so_often(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_COMPILING_RUNS", 3)
+    inputs = np.float32([1]), np.array(["a"], object)
+    again = "Less(m, n)"
+    test = "m = ReduceSum<keepdims = 0>(b) n = Constant<value_float = 9.0>()"
+    growing = growing_loop('""', "true", again, f"b = Concat<axis = 0>(a, x) {test}")
+    with pytest.raises(NodeError, match="new shapes in 4 steps, past the limit of 3"):
+        as_function(model_of(growing))(*inputs)
+    body = "e = NonZero(a) k = Cast<to = 1>(e) p = Add(a, k) r = Add(p, x) b = Squeeze(r, first)"
+    steady = growing_loop('""', "true", again, f"{body} {test}")
+    assert as_function(model_of(steady))(*inputs)[0].tolist() == [9]
 
 
 def test_sequences_do_not_nest():
