@@ -16,18 +16,18 @@ import graph
 from graph import cut, export_onnx, from_torch, load_onnx, lora, merge_lora, to_state_dict
 from tests.graph.onnx.test_roles_torch import train_model, train_module
 from tests.support import torch_models
-from tests.support.covering import exhaustive
 from tests.support.onnx_models import assert_same, run_onnxruntime
+from tests.support.tiers import full
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimised")]
 
 KEY = jax.random.key(0)
 # Those with random numbers in training can be compared only in evaluation.
 ARCHITECTURES = [
     ("vq_vae_ema", True),
-    *(exhaustive(name, True) for name in ("bart", "marian", "detr", "clip", "vq_vae", "llama")),
-    *(exhaustive(name, True) for name in ("swin", "wav2vec2_without_noise")),
-    *(exhaustive(name, False) for name in ("wav2vec2", "bert", "t5", "scaled")),
+    *(full(name, True) for name in ("bart", "marian", "detr", "clip", "vq_vae", "llama")),
+    *(full(name, True) for name in ("swin", "wav2vec2_without_noise")),
+    *(full(name, False) for name in ("wav2vec2", "bert", "t5", "scaled")),
 ]
 
 
@@ -132,7 +132,7 @@ class Noisy(nn.Module):
         }
 
 
-@pytest.mark.parametrize("is_training", [True, exhaustive(False)])
+@pytest.mark.parametrize("is_training", [True, full(False)])
 def test_both_modes_are_kept_whatever_the_mode_of_the_module(is_training):
     x = np.ones((400, 2), np.float32)
     g = from_torch(Noisy().train(is_training), {"x": x, "scale": 1.0})
@@ -263,14 +263,14 @@ class Recurrent(nn.Module):
         return self.gru(self.lstm(a - 2 * b)[0])[0]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.full
 def test_recurrent_layers_at_another_length_from_one_example_given_twice():
     module, x = Recurrent(), torch.randn(1, 3, 2)
     g = from_torch(module, (x, x), ({0: "batch", 1: "length"},) * 2)
     check_training(module, g, list(torch.randn(2, 2, 5, 2)), training=True)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.full
 def test_the_layers_of_a_fresh_encoder_train_apart():
     module = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 6, 0.0, batch_first=True), 3)
     x = torch.randn(2, 3, 4)

@@ -93,7 +93,7 @@ def test_the_table_warns_of_merged_and_folded_weights(tmp_path, exporter, expect
     assert [text for text in expected if text not in str(table)] == [], table
 
 
-@pytest.mark.exhaustive
+@pytest.mark.full
 @pytest.mark.parametrize("exporter", ADVISED)
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES, "bart", "detr", "clip", "vq_vae"])
 def test_no_false_alarm_for_a_fresh_model_exported_as_advised(tmp_path, architecture, exporter):
