@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Any
 from . import ops, passes
 from .compiler import Model
 from .generation import generate
-from .ir import Graph, Node
+from .ir import Edge, Graph, Node, Tensor
+from .ir.tracing import Sequential
 from .op import Context, Op, Static, TensorType, Weight
+from .op.values import NodeError
 from .ops.composite import is_fusable_elementwise
 from .passes import checkpoint, cut, lora, merge_lora, mixed_precision
-from .tensor import Edge, Tensor
-from .tracing import Sequential
-from .values import NodeError
 
 if TYPE_CHECKING:
     from . import nnx as nnx

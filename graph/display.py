@@ -2,11 +2,10 @@
 
 import math
 
-from .ir import Graph, Node
+from .ir import Edge, Graph, Node, Tensor
 from .op import Op
+from .op.values import format_type
 from .ops import Custom, Fused
-from .tensor import Edge, Tensor
-from .values import format_type
 
 
 def summary(graph: Graph) -> str:

@@ -12,8 +12,8 @@ from jax import Array
 
 from . import ops
 from .compiler import Model
-from .sources import Input
-from .values import narrow
+from .op.sources import Input
+from .op.values import narrow
 
 Cache = dict[str, Array]
 

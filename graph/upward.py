@@ -8,9 +8,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import compiler, display, ops, passes, tracing
+    from . import compiler, display, ir, ops, passes
 
-__all__ = ["compiler", "display", "ops", "passes", "tracing"]
+__all__ = ["compiler", "display", "ir", "ops", "passes"]
 
 
 def __getattr__(name: str) -> Any:

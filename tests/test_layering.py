@@ -1,4 +1,4 @@
-"""Imports run one way: from the ONNX loader down to the IR, and from there to `pallas_ops`."""
+"""A folder is a layer: imports run one way between folders, and from `graph` to `pallas_ops`."""
 
 import ast
 import functools
@@ -7,18 +7,12 @@ import importlib.util
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
+
 import pallas_ops
 from pallas_ops.core import rowwise
 
 ROOT = Path(__file__).parents[1]
-# From the bottom up. A module of `graph` that is not listed is part of the IR, which is lowest.
-LAYERS = [
-    {"ops", "tracing"},
-    {"passes", "display", "signature", "trainability"},
-    {"compiler"},
-    {"onnx", "nnx", "generation"},
-    {""},  # The package's own `__init__`.
-]
 
 
 class Import(NamedTuple):
@@ -80,26 +74,41 @@ def attributes_of(name, tree):
     return [node.attr for node in nodes if getattr(node.value, "id", None) == name]
 
 
-def level(module):
-    part = f"{module}.".split(".")[1]
-    return next((i for i, layer in enumerate(LAYERS, 1) if part in layer), 0)
+def folders(package):
+    return [x.parent for x in sorted((ROOT / package).rglob("__init__.py"))]
+
+
+def layers(package):
+    """What is in a folder, from the bottom up. Raises `CycleError` if there is no such order."""
+
+    def part(module):
+        return module.removeprefix(f"{package}.").partition(".")[0]
+
+    needs = {}
+    for x in INTERNAL:
+        is_inside = all(name.startswith(f"{package}.") for name in (x.source, x.target))
+        if is_inside and not x.for_typing and part(x.source) != part(x.target):
+            needs.setdefault(part(x.source), set()).add(part(x.target))
+    return list(graphlib.TopologicalSorter(needs).static_order())
 
 
 INTERNAL = within("graph", imports("graph"))
 
 
-def test_no_module_imports_a_higher_layer():
-    assert len(INTERNAL) > 100
-    upwards = {x.source for x in INTERNAL if level(x.target) > level(x.source)}
-    assert upwards == {"graph.upward"}
+def test_the_folders_of_graph_are_layers():
+    order = [name for name in layers("graph") if (ROOT / "graph" / name).is_dir()]
+    assert order == ["op", "shapes", "ir", "ops", "passes", "compiler", "onnx"]
 
 
-def test_imports_have_no_cycle():
-    needs = {}
-    for x in INTERNAL:
-        if not x.for_typing:
-            needs.setdefault(x.source, set()).add(x.target)
-    graphlib.TopologicalSorter(needs).prepare()
+@pytest.mark.parametrize("folder", folders("graph"), ids=lambda x: x.name)
+def test_imports_run_one_way_within_a_folder(folder):
+    order = layers(".".join(folder.relative_to(ROOT).parts))
+    assert set(order) <= {x.stem for x in folder.iterdir()}
+
+
+@pytest.mark.parametrize("package", ["graph", "pallas_ops"])
+def test_a_folder_has_few_files(package):
+    assert [x for x in folders(package) if len(list(x.glob("*.py"))) > 15] == []
 
 
 def test_no_function_imports_from_graph():
@@ -111,7 +120,7 @@ def test_no_function_imports_from_graph():
 
 def test_only_graph_tensor_and_op_reach_up():
     users = {x.source for x in INTERNAL if x.target == "graph.upward"}
-    assert users == {"graph.ir", "graph.op", "graph.tensor"}
+    assert users == {"graph.ir.graph", "graph.ir.tensor", "graph.op.base"}
 
 
 def test_graph_uses_only_the_public_names_of_pallas_ops():

@@ -133,8 +133,8 @@ SANITIZED = [
 # Other files of these folders import packages that a machine with a GPU may lack.
 ALSO_ON_DEVICE = [
     "tests/examples/test_train_lm_kernels.py",
-    "tests/graph/ops/test_cudnn_attention.py",
-    "tests/graph/ops/test_division.py",
+    "tests/graph/ops/attention/test_cudnn.py",
+    "tests/graph/ops/maths/test_division.py",
 ]
 
 

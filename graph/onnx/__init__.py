@@ -9,11 +9,11 @@ except ImportError as error:
 from . import backend
 from .errors import OnnxError
 from .export import export_onnx
-from .load import load_onnx, tensor_roles
-from .registry import register
-from .roles import TensorRole
+from .load.model import load_onnx, tensor_roles
+from .load.registry import register
+from .roles.inference import TensorRole
+from .roles.table import RoleTable
 from .save import save_onnx
-from .table import RoleTable
 
 __all__ = [
     "OnnxError",

@@ -14,7 +14,7 @@ from onnx.backend import base
 
 from .errors import OnnxError
 from .files import Source
-from .load import load_onnx
+from .load.model import load_onnx
 from .schemas import newest_opset
 
 __all__ = [

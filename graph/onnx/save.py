@@ -16,7 +16,7 @@ from .data_files import mark_as_ours, own_data_of, remove_if_unread
 from .errors import OnnxError
 from .files import ModelFile, Source, describe, read_model, write_model
 from .functions import expansion_problems
-from .load import survey
+from .load.model import survey
 from .weights import Stored, find_copies, stored_tensors
 
 # Protobuf holds 2 GiB; the rest is room for the nodes.

@@ -9,8 +9,8 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from ..fields import alternatives
 from ..op import STRING, Op
+from ..op.fields import alternatives
 from .errors import OLDEST_OPSET, Unsupported
 from .files import to_array
 

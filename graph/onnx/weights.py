@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..op import Tie
-from ..values import is_float
+from ..op.values import is_float
 from . import records
 from .files import to_array
 

@@ -15,13 +15,13 @@ import numpy as np
 from jax import lax
 
 from ..ir import Graph
-from ..limits import MAX_UNROLLED_STEPS, LimitError, current_budget, require_at_most
+from ..ir.widths import widened, width_of
 from ..op import Array, Context, MaybeStatic, OnnxNode, OnnxOp, Op, Static
-from ..sources import Constant
-from ..values import Value, canonical, concrete, is_static, is_wide, to_device_in_full
-from ..widths import widened, width_of
+from ..op.limits import MAX_UNROLLED_STEPS, LimitError, current_budget, require_at_most
+from ..op.sources import Constant
+from ..op.values import Value, canonical, concrete, is_static, is_wide, to_device_in_full
 from .common import require_positive
-from .sequences import require_tensors
+from .tensor.sequences import require_tensors
 
 __all__ = ["BatchedScan", "If", "Loop", "Scan", "SequenceMap"]
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..op import Array, Value, array_module, canonical, concrete, to_device
-from ..values import is_string, is_symbolic
+from ..op.values import is_string, is_symbolic
 
 
 def dtype_of(value: Value) -> np.dtype:

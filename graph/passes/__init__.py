@@ -8,7 +8,7 @@ from .checkpointing import checkpoint
 from .conv_bn_silu import fuse_conv_bn_silu
 from .cutting import cut
 from .elementwise_chains import fuse_elementwise_chains
-from .patterns import prepare_for_compiling
+from .patterns.prepare import prepare_for_compiling
 from .precision import mixed_precision
 from .rewriter import Rewriter, replace_nodes, rewrite
 

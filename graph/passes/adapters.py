@@ -12,15 +12,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from .. import ops
-from ..analysis import all_nodes, outer_tensor
-from ..ir import Graph, Node
+from ..ir import Graph, Node, Tensor
+from ..ir.analysis import all_nodes, outer_tensor
+from ..ir.signature import completed, unknown_weights, weight_problems
 from ..op import Role, Weight, uniform
-from ..signature import completed, unknown_weights, weight_problems
-from ..tensor import Tensor
-from ..trainability import warn_of
-from ..values import is_float
+from ..op.values import is_float
 from .naming import compile_pattern, listing
 from .rewriter import Replacement, Rewriter, require_graph, rewrite
+from .trainability import warn_of
 
 # These stand between a stored matrix and the product that reads it.
 _PASS_THROUGH = (ops.Cast, ops.CastLike, ops.DequantizeLinear, ops.Identity, ops.Transpose)

@@ -2,10 +2,10 @@
 
 import re
 
-from ..evaluation import Schedule
 from ..ir import Graph
-from ..recomputation import named_blocks, scopes
+from ..ir.evaluation import Schedule
 from .naming import compile_pattern, listing
+from .recomputation import named_blocks, scopes
 from .rewriter import with_policy
 
 

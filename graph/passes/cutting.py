@@ -3,9 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
-from ..ir import Graph, Node
-from ..sources import Input
-from ..tensor import Edge, Tensor
+from ..ir import Edge, Graph, Node, Tensor
+from ..op.sources import Input
 from .rewriter import Rewriter, require_graph
 
 Values = str | Tensor | Sequence[str | Tensor]

@@ -1,8 +1,8 @@
 """Each chain of single-input elementwise ops becomes one `Fused` node."""
 
 from .. import ops
-from ..analysis import shape_deciding
 from ..ir import Graph, Node
+from ..ir.analysis import shape_deciding
 from ..ops.composite import is_fusable_elementwise
 from .rewriter import Replacement, Rewriter, rewrite
 

@@ -5,11 +5,10 @@ import difflib
 from collections.abc import Hashable
 
 from .. import ops
-from ..analysis import all_nodes, live_nodes
-from ..application import as_tuple
-from ..ir import Graph, Node
+from ..ir import Edge, Graph, Node, Tensor
+from ..ir.analysis import all_nodes, live_nodes
+from ..op.application import as_tuple
 from ..ops.modes import ByMode
-from ..tensor import Edge, Tensor
 from .rewriter import Replacement, Rewriter, rewrite
 
 

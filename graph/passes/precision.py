@@ -2,8 +2,8 @@
 
 import jax.numpy as jnp
 
-from ..fields import DType
 from ..ir import Graph
+from ..op.fields import DType
 from .rewriter import with_policy
 
 

@@ -8,13 +8,12 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ..analysis import live_nodes
-from ..application import as_tuple
-from ..ir import Graph, Node
+from ..ir import Edge, Graph, Node, Tensor
+from ..ir.analysis import live_nodes
+from ..ir.ordering import sort_topologically
 from ..op import Op
-from ..ordering import sort_topologically
-from ..sources import Parameter
-from ..tensor import Edge, Tensor
+from ..op.application import as_tuple
+from ..op.sources import Parameter
 
 #: Records what replaces a node, and returns a tensor for each of the node's results.
 Replacement = Callable[[], Any]

@@ -16,7 +16,7 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from graph import Tensor, load_onnx, ops
-from graph.analysis import edges_with_role
+from graph.ir.analysis import edges_with_role
 from graph.onnx import backend
 from graph.op import Role
 

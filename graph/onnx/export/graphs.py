@@ -13,14 +13,13 @@ import onnx_ir as ir
 from onnx import helper
 
 from ... import ops
-from ...analysis import live_nodes
-from ...application import as_tuple
-from ...ir import Graph, Node
+from ...ir import Edge, Graph, Node, Tensor
+from ...ir.analysis import live_nodes
+from ...ir.signature import completed, unknown_weights, weight_problems
 from ...op import Op, Weight
+from ...op.application import as_tuple
+from ...op.values import canonical, is_float
 from ...passes.modes import in_mode
-from ...signature import completed, unknown_weights, weight_problems
-from ...tensor import Edge, Tensor
-from ...values import canonical, is_float
 from .. import records
 from ..errors import OnnxError
 from ..save import MAX_INLINE_BYTES, write_safely

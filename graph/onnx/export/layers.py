@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ... import ops
-from ...ops.convolution import PAD_MODES
-from ...ops.spatial import Pads, Window
+from ...ops.spatial.base import Pads, Window
+from ...ops.spatial.convolution import PAD_MODES
 from .writer import Value, Writer, exports
 
 _TO_THE_END = np.iinfo(np.int64).max

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ... import ops
-from ...values import is_float
+from ...op.values import is_float
 from .writer import Value, Writer, exports
 
 

@@ -7,10 +7,10 @@ import numpy as np
 from onnx import helper
 
 from ... import ops
-from ...fields import bits
 from ...op import Op
+from ...op.fields import bits
+from ...op.values import is_float
 from ...ops.modes import Assign
-from ...values import is_float
 from ..schemas import newest_opset
 from .writer import NeedsOpset, Value, Writer, exports, promoted
 

@@ -14,10 +14,10 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.defs import OpSchema
 
+from ...ir import Tensor
 from ...op import Op
-from ...sizes import Shape
-from ...tensor import Tensor
-from ...values import is_float
+from ...op.values import is_float
+from ...shapes.sizes import Shape
 from .. import records
 from ..errors import MAX_SUBGRAPH_DEPTH
 from ..schemas import newest_opset

@@ -12,17 +12,16 @@ import onnx_ir as ir
 import torch
 
 from ... import ops
-from ...application import as_tuple
-from ...ir import Graph
+from ...ir import Edge, Graph, Tensor
 from ...op import Tie, Weight
+from ...op.application import as_tuple
 from ...ops.modes import Assign
 from ...passes.modes import merge_modes
-from ...tensor import Edge, Tensor
 from .. import records
 from ..errors import OnnxError
-from ..provenance import Provenance, call_of
-from ..recorder import Recorder
-from ..table import scaled_embeddings
+from ..load.recorder import Recorder
+from ..roles.provenance import Provenance, call_of
+from ..roles.table import scaled_embeddings
 from ..weights import stored_tensors
 from .state_dict import first_names, named_tensors
 from .tracing import Example, Trace, trace_both_modes

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from jax.typing import ArrayLike
 
+from ...ir.signature import unknown_weights
+from ...op.values import is_float
 from ...passes.naming import listing
-from ...signature import unknown_weights
-from ...values import is_float
 
 
 def to_state_dict(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 
 from ...op import Array, Context, Op
-from .. import activations as standard
+from ..nn import activations as standard
 from .base import MicrosoftOp, biased
 
 __all__ = ["BiasAdd", "BiasGelu", "BiasSplitGelu", "FastGelu", "MicrosoftGelu", "QuickGelu"]

@@ -4,9 +4,9 @@ from typing import Any
 
 from ...op import Array, Context, Fixed, Value
 from ..common import widened
-from ..quantisation import DynamicQuantizeLinear, MatMulInteger, less_zero_point
-from ..recurrent import Activation, Lstm, States
-from ..straight_through import with_gradient_of
+from ..nn.recurrent import Activation, Lstm, States
+from ..quantised.linear import DynamicQuantizeLinear, MatMulInteger, less_zero_point
+from ..quantised.straight_through import with_gradient_of
 from .attention import ProjectedAttention
 from .base import MicrosoftOp, biased, required
 from .norms import EmbedLayerNormalization

@@ -15,7 +15,7 @@ from ..attention.dispatch import attention
 from ..attention.heads import join_heads, split_heads
 from ..attention.scores import Scoring
 from ..common import first, require_positive, require_shape, scalar
-from ..normalisation import RMSNormalization
+from ..nn.normalisation import RMSNormalization
 from .base import MicrosoftOp, required
 
 __all__ = ["GroupQueryAttention"]

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...op import Array, DType, Value, canonical
 from ..common import first, require_positive, require_shape, widened
-from ..normalisation import GroupNormalization, LayerNormalization, RMSNormalization, inverse_rms
+from ..nn.normalisation import GroupNormalization, LayerNormalization, RMSNormalization, inverse_rms
 from .base import MicrosoftOp, biased, in_layout, required
 
 __all__ = [

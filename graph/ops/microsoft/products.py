@@ -6,9 +6,9 @@ from typing import Any, Literal
 import jax.numpy as jnp
 
 from ...op import Array, Context, LinearMap, Op
-from ..convolution import Conv
-from ..matrices import Gemm
-from ..spatial import root
+from ..maths.matrices import Gemm
+from ..spatial.base import root
+from ..spatial.convolution import Conv
 from .activations import FastGelu, named_activation
 from .base import MicrosoftOp, in_layout
 

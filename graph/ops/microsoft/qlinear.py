@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 
 from ...op import Array, Context, Fixed, Op
-from ..activations import LeakyRelu, Sigmoid
 from ..common import widened
-from ..convolution import QLinearConv
-from ..pooling import AveragePool, GlobalAvgPool
-from ..quantisation import DequantizeLinear, MatMulInteger, QuantizeLinear
-from ..softmax import Softmax
+from ..nn.activations import LeakyRelu, Sigmoid
+from ..nn.softmax import Softmax
+from ..quantised.linear import DequantizeLinear, MatMulInteger, QuantizeLinear
+from ..spatial.convolution import QLinearConv
+from ..spatial.pooling import AveragePool, GlobalAvgPool
 from .base import MicrosoftOp, in_layout, required
 
 __all__ = [

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...op import STRING, TensorType
-from ..strings import compiled, matching_time, padded, require_usable
+from ..tensor.strings import compiled, matching_time, padded, require_usable
 from .base import MicrosoftOp
 
 __all__ = ["Tokenizer"]

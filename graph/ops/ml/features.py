@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...op import STRING, Array, OnnxNode, Op, TensorType, Value
-from ...values import narrow
+from ...op.values import narrow
 from ..common import is_float, magnitude, widened
-from ..spatial import root
+from ..spatial.base import root
 from .base import MlOp, as_table, find, merge_attributes
 
 __all__ = [

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ...limits import MAX_UNROLLED_STEPS, require_at_most, require_table_fits
+from ...op.limits import MAX_UNROLLED_STEPS, require_at_most, require_table_fits
 from ..common import require_shape
 
 #: A node's mode is a position here, or `MEMBER`.

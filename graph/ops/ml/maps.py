@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...limits import require_table_fits
 from ...op import STRING, Array, OnnxNode, Op, TensorType, Value
-from ..casts import convert
+from ...op.limits import require_table_fits
 from ..common import require_positive
+from ..tensor.casts import convert
 from .base import MlOp, as_table, find, merge_attributes
 
 __all__ = ["CastMap", "DictVectorizer", "ZipMap"]

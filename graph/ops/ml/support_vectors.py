@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...limits import require_table_fits
 from ...op import Array, Value
+from ...op.limits import require_table_fits
 from ..common import position_of
 from .base import (
     TRANSFORMS,

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import graph
 from graph import cut, export_onnx, from_torch, load_onnx, lora, merge_lora, to_state_dict
-from tests.graph.onnx.test_roles_torch import train_model, train_module
+from tests.graph.onnx.roles.test_roles_torch import train_model, train_module
 from tests.support import torch_models
 from tests.support.onnx_models import assert_same, run_onnxruntime
 from tests.support.tiers import full

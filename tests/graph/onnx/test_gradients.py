@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from graph.onnx.registry import kinds
+from graph.onnx.load.registry import kinds
 from graph.ops.microsoft.base import MicrosoftOp
 from graph.ops.ml.base import MlOp
 from tests.support import onnx_suite

@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 
 from graph import Op, ops
-from graph.onnx.registry import kinds
+from graph.onnx.load.registry import kinds
 from graph.ops.microsoft.base import MicrosoftOp
 
 PROMISED = """

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
-from graph import NodeError, OnnxError, limits, load_onnx
+from graph import NodeError, OnnxError, load_onnx
+from graph.op import limits
 from graph.ops import control_flow
 from tests.support.onnx_models import as_function, assert_matches_onnxruntime, parse
 

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 import pytest
 
-from graph import checkpoint, ops, recomputation
-from graph.recomputation import cheapest_cuts, named_blocks
+from graph import checkpoint, ops
+from graph.passes import recomputation
+from graph.passes.recomputation import cheapest_cuts, named_blocks
 from tests.graph.helpers import graph_of, normal, random_weights
 from tests.graph.passes.models import decoder, kept_bytes, resnet, step
 from tests.support.closeness import assert_close

@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from graph import checkpoint, cut, load_onnx, mixed_precision
-from tests.graph.onnx.test_models_hub import MINILM, tokens
+from tests.graph.onnx.load.test_models_hub import MINILM, tokens
 from tests.graph.passes.models import equations, kept_bytes, operand_types, product_types, step
 from tests.support.closeness import assert_close
 

@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from graph import load_onnx
-from tests.graph.onnx.test_models_hub import MINILM, tokens
+from tests.graph.onnx.load.test_models_hub import MINILM, tokens
 from tests.support.onnx_models import assert_same, run_onnxruntime
 
 pytestmark = pytest.mark.slow

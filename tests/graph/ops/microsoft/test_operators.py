@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from graph import NodeError, OnnxError, load_onnx
-from graph.onnx.registry import kinds
+from graph.onnx.load.registry import kinds
 from tests.graph.ops.calls import check_gradient
 from tests.graph.ops.microsoft.cases import CASES, COS, SIN, Case, X, f, i32, scale, u8
 from tests.support.onnx_models import (

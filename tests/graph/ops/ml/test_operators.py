@@ -11,7 +11,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from graph import NodeError, OnnxError, load_onnx, save_onnx
-from graph.onnx.registry import kinds
+from graph.onnx.load.registry import kinds
 from graph.ops.ml import forest
 from tests.graph.ops.calls import check_gradient
 from tests.support.onnx_models import (

@@ -1,0 +1,376 @@
+"""A graph as pure `init` and `apply` functions.
+
+`apply` traces nodes under `jit` until one needs a real value: a host op, or a `Static` input that
+comes from data. That ends a *segment*. The value is fetched, and the next segment starts there.
+Most models are one segment, and so one XLA program.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import pallas_ops
+from pallas_ops import Implementation
+
+from ..ir import Edge, Graph, Node
+from ..ir.analysis import edges_with_role, shape_deciding
+from ..ir.evaluation import Evaluation, Schedule
+from ..ir.signature import (
+    checked_input,
+    defaults,
+    for_jit,
+    ordered_inputs,
+    unknown_weights,
+    warn_if_widened,
+    weight_problems,
+)
+from ..op import Role, Weight
+from ..op.context import Context, key_for
+from ..op.fields import bits
+from ..op.limits import Budget, spending
+from ..op.sources import Constant, Input
+from ..op.values import (
+    FOLD_LIMIT,
+    NodeError,
+    NotConcreteError,
+    Value,
+    canonical,
+    concrete,
+    is_static,
+    is_string,
+    to_device,
+)
+from ..passes import prepare_for_compiling
+from ..passes.adapters import adapter_names
+from ..passes.modes import depends_on_mode, in_mode
+from ..passes.naming import listing
+from ..passes.recomputation import run_in_blocks
+from ..passes.trainability import statistics_problems, warn_of, when_differentiated
+
+Weights = dict[str, Array]
+
+# An input that decides a shape is compiled in by value, unless it is too large to be a shape.
+_LARGEST_STATIC_INPUT = 64
+
+
+class Model:
+    """A compiled graph. It holds no trained values: `init` and `load` make those."""
+
+    #: What runs under `training=True`, if that is another graph.
+    _for_training: "Model | None" = None
+    _warned: frozenset[str] = frozenset()
+
+    def __init__(self, source: Graph, implementation: Implementation | None = None) -> None:
+        if not source.outputs:
+            raise ValueError("compile: the graph has no outputs; mark them with g.output.")
+        if implementation is not None:
+            with pallas_ops.default_implementation(implementation):  # Checks the name.
+                pass
+        self.implementation = implementation
+        #: The graph that runs, after the compiler's own rewrites. Where a loaded graph runs other
+        #: nodes in training, this is the one for evaluation: see `training_graph`.
+        self.graph = prepare_for_compiling(self._choose_mode(source))
+        self._is_lazy = source.lazy
+        self._weight_owners = [node for node in source.nodes if node.weight_names]
+        self.input_names = tuple(source.input_names)
+        self.output_names = tuple(source.output_names)
+        self._inputs = [(n, n.op) for n in self.graph.inputs if isinstance(n.op, Input)]
+        self._schedule = Schedule(self.graph)
+        self._shape_deciding = shape_deciding(self.graph)
+        self._large_constants: dict[np.dtype, dict[Edge, Array]] = {}
+
+    def _choose_mode(self, source: Graph) -> Graph:
+        if not (source.lazy and depends_on_mode(source)):
+            return source
+        self._for_training = Model(in_mode(source, training=True), self.implementation)
+        return in_mode(source, training=False)
+
+    @property
+    def training_graph(self) -> Graph:
+        """The graph that runs under `training=True`."""
+        return (self._for_training or self).graph
+
+    @functools.cached_property
+    def _statistics_problems(self) -> list[str]:
+        return list(dict.fromkeys(statistics_problems(self.graph)))
+
+    @functools.cached_property
+    def _segment(self) -> Any:
+        return jax.jit(self._trace_segment, static_argnames=("start", "training"))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out what is cached, which pickle can't hold."""
+        cached = "_segment", "_defaults", "weights"
+        kept = {name: x for name, x in vars(self).items() if name not in cached}
+        return kept | {"_large_constants": {}}
+
+    @functools.cached_property
+    def weights(self) -> dict[str, Weight]:
+        """Every weight of the source: a checkpoint doesn't depend on which nodes are dead."""
+        return {name: w for node in self._weight_owners for name, w in node.weights().items()}
+
+    @functools.cached_property
+    def _defaults(self) -> dict[str, Any]:
+        return defaults(self.weights)
+
+    def init(self, key: Array | None = None) -> tuple[Weights, Weights]:
+        """`(params, state)`. A graph that brings its own values, as files do, needs no key."""
+        own = {n: w for n, w in self.weights.items() if not self._is_copy(w)}
+        return self._split({name: _initial(name, w, key) for name, w in own.items()})
+
+    def load(
+        self, checkpoint: Mapping[str, Any], key: Array | None = None
+    ) -> tuple[Weights, Weights]:
+        """Splits a flat dict of arrays, such as a PyTorch `state_dict`, into `(params, state)`.
+
+        With a `key`, the adapters of `lora` that the dict lacks start as in `init`.
+        """
+        if not isinstance(checkpoint, Mapping):
+            raise TypeError(f"load: expected one flat dict, got {type(checkpoint).__name__}.")
+        arrays = {name: _as_array(checkpoint[name]) for name in self.weights if name in checkpoint}
+        if key is not None and self._weight_owners:
+            for name in sorted(adapter_names(self._weight_owners[0].graph) - arrays.keys()):
+                arrays[name] = _initial(name, self.weights[name], key)
+        problems = weight_problems(self.weights, arrays) + unknown_weights(checkpoint, self.weights)
+        if problems:
+            raise ValueError("\n  ".join(["The checkpoint does not fit the model:", *problems]))
+        for name in self._defaults.keys() - arrays.keys():
+            arrays[name] = _initial(name, self.weights[name], None)
+        for name, weight in self.weights.items():
+            if not (weight.tie and weight.tie.name in arrays):
+                continue
+            original = weight.tie.read(arrays)
+            if weight.separate:
+                arrays.setdefault(name, jnp.array(original))
+            # A checkpoint may hold both copies. They stay apart only if they differ.
+            elif name in arrays and jnp.array_equal(arrays[name], original):
+                del arrays[name]
+        params, state = self._split(arrays)
+        # A running statistic in half precision would stop moving.
+        for name in state.keys() - self.graph.policy.frozen:
+            state[name] = state[name].astype(canonical(self.weights[name].dtype))
+        return params, state
+
+    def apply(
+        self,
+        params: Mapping[str, Array],
+        state: Mapping[str, Array],
+        /,
+        *inputs: Any,
+        training: bool = False,
+        key: Array | None = None,
+    ) -> tuple[Any, Weights]:
+        """`(outputs, state)`: one array, or a tuple for several outputs, and the next state."""
+        if not isinstance(params, Mapping) or not isinstance(state, Mapping):
+            got = f"{type(params).__name__} and {type(state).__name__}"
+            raise TypeError(f"apply: params and state must be dicts, got {got}.")
+        if isinstance(training, jax.core.Tracer):
+            raise TypeError("apply: training must be a Python bool; make it static under jit.")
+        if training and self._for_training:
+            return self._for_training.apply(params, state, *inputs, training=True, key=key)
+        policy = self.graph.policy
+        if problems := unknown_weights([*params, *state], self.weights, policy.dropped):
+            raise ValueError(f"The weights do not fit the model:{listing(problems)}")
+        if training and self._statistics_problems:
+            raise ValueError(
+                f"Batch norms can't update their statistics:{listing(self._statistics_problems)}\n"
+                "Pass training=False, or load the file with follow_training=False to keep its "
+                "statistics as they are. For a PyTorch module, use graph.from_torch."
+            )
+        context = self._context(bool(training), key)
+        # Exporters reuse a name for sizes that may differ, so a lazy graph checks only on failure.
+        values = self._input_values(inputs, match_names=not self._is_lazy) | self._constants()
+        weights = {**self._defaults, **state, **params}
+        evaluation = Evaluation(self._schedule, context, weights, values)
+        try:
+            with spending(Budget(list(values.values()))):
+                self._run(evaluation)
+        except NodeError as error:
+            try:
+                self._input_values(inputs, match_names=True)
+            except ValueError as mismatch:
+                raise NodeError(f"{error} {mismatch}") from None
+            raise
+        outputs = tuple(to_device(evaluation.read(edge)) for edge in self.graph.outputs)
+        if caveats := policy.caveats + policy.training_caveats * bool(training):
+            warn = functools.partial(self._warn_once, caveats)
+            outputs = when_differentiated(outputs, (params, state, inputs), warn)
+        return outputs[0] if len(outputs) == 1 else outputs, {**state, **evaluation.updates}
+
+    def __repr__(self) -> str:
+        return f"Model({', '.join(self.input_names)} -> {', '.join(self.output_names)})"
+
+    def _warn_once(self, caveats: tuple[str, ...]) -> None:
+        if not self._warned.issuperset(caveats):
+            warn_of(caveats)
+            self._warned = frozenset(caveats)
+
+    def _is_copy(self, weight: Weight) -> bool:
+        return weight.tie is not None and not weight.separate and weight.tie.name in self.weights
+
+    def _context(self, training: bool, key: Array | None) -> Context:
+        dtype = self.graph.policy.compute_dtype
+        return Context(training, self.implementation, model_key=key, compute_dtype=dtype)
+
+    def _split(self, arrays: Weights) -> tuple[Weights, Weights]:
+        params = {name: x for name, x in arrays.items() if self.weights[name].trainable}
+        return params, {name: x for name, x in arrays.items() if name not in params}
+
+    def _input_values(self, inputs: tuple[Any, ...], match_names: bool) -> dict[Edge, Value]:
+        """`match_names` refuses inputs that give different sizes to one named dimension."""
+        values, sizes = {}, dict[str, Any]()
+        given = ordered_inputs(self.input_names, inputs)
+        for (node, declared), value in zip(self._inputs, given, strict=True):
+            value = checked_input(node.name, declared, value, sizes if match_names else {})
+            can_be_static = (
+                node.index in self._shape_deciding
+                and not isinstance(value, jax.core.Tracer | list | None)
+                and value.size <= _LARGEST_STATIC_INPUT
+            )
+            values[Edge(node.index)] = (
+                np.array(value) if can_be_static else for_jit(node.name, value)
+            )
+        return values
+
+    def _constants(self) -> dict[Edge, Array]:
+        """Large constants, as arguments of the program: as literals they make XLA slow.
+
+        Strings and 64-bit values are left to their readers, which check any narrowing.
+        """
+        if (setting := canonical(int)) not in self._large_constants:
+            constants = {
+                Edge(node.index): node.op.apply()
+                for node in self.graph.nodes
+                if isinstance(node.op, Constant) and node.index not in self._shape_deciding
+            }
+            with jax.ensure_compile_time_eval():
+                self._large_constants[setting] = {
+                    edge: to_device(value)
+                    for edge, value in constants.items()
+                    if np.size(value) > FOLD_LIMIT and value.dtype.itemsize < 8
+                }
+        return self._large_constants[setting]
+
+    def _run(self, evaluation: Evaluation) -> None:
+        steps = self._schedule.steps
+        position = self._run_segment(evaluation, 0)
+        while position < len(steps):
+            position += _fetch_or_run(evaluation, steps[position])
+            if position == len(steps) or not steps[position].op.runs_on_host:
+                position = self._run_segment(evaluation, position)
+
+    def _run_segment(self, evaluation: Evaluation, start: int) -> int:
+        """Runs as many steps as one program can, and returns the position of the next."""
+        if 0 < start == len(self._schedule.steps):
+            return start
+        evaluation.values = self._schedule.still_needed(evaluation.values, start)
+        # Strings stay outside, or each new text would compile a new program.
+        numbers = {
+            edge: value
+            for edge, value in evaluation.values.items()
+            if not any(map(is_string, jax.tree.leaves(value)))
+        }
+        arrays = evaluation.weights, evaluation.updates, _wrap_static(numbers)
+        key, training = evaluation.context.model_key, evaluation.context.training
+        stop, values, updates = _unwrap_static(self._segment(*arrays, key, start, training))
+        evaluation.values.update(values)
+        evaluation.updates.update(updates)
+        return stop
+
+    def _trace_segment(
+        self,
+        weights: Weights,
+        updates: Weights,
+        given: Any,
+        key: Array | None,
+        start: int,
+        training: bool,
+    ) -> Any:
+        if problems := weight_problems(self.graph.weights(), weights):
+            raise ValueError("\n  ".join(["The weights do not fit the model:", *problems]))
+        context = self._context(training, key)
+        if self._is_lazy and context.compute_dtype is None and not start:
+            warn_if_widened(self.graph.weights(), weights)
+        evaluation = Evaluation(self._schedule, context, weights, _unwrap_static(given), updates)
+        # Under the user's `jit` large constants are literals, which XLA takes seconds to fold.
+        for edge in self._constants():
+            if isinstance(value := evaluation.values.get(edge), jax.Array):
+                evaluation.values[edge] = jax.lax.optimization_barrier(value)
+        # Pallas's interpreter has side effects, which `jax.checkpoint` refuses.
+        implementation = self.implementation or pallas_ops.get_default_implementation()
+        recomputes = self.graph.policy.recompute and implementation != "interpret"
+        run = run_in_blocks if recomputes else Evaluation.run
+        stop = run(evaluation, start)
+        produced = {edge: value for edge, value in evaluation.values.items() if edge not in given}
+        needed = self._schedule.still_needed(produced, stop)
+        return _wrap_static((stop, needed, evaluation.updates))
+
+
+def _fetch_or_run(evaluation: Evaluation, node: Node) -> bool:
+    """Fetches the real values that a node needs, or runs it outside `jit`; true if it ran."""
+    try:
+        needed = {edge: evaluation.read(edge) for edge in edges_with_role(node, Role.STATIC)}
+        unknown = {edge: value for edge, value in needed.items() if not is_static(value)}
+        # Only integers are replaced by their values. A float's other readers need its gradient.
+        if unknown and not node.op.runs_on_host and all(map(_is_integer, unknown.values())):
+            evaluation.values.update({edge: concrete(value) for edge, value in unknown.items()})
+            return False
+        evaluation.step(node)
+        return True
+    except NotConcreteError:
+        advice = "give it a size, or " if hasattr(node.op, "size") else ""
+        raise NodeError(
+            f"{node.name}: {node.op} needs the values of its inputs, which jit, vmap and scan "
+            f"hide; {advice}call model.apply outside them."
+        ) from None
+
+
+def _is_integer(value: Value) -> bool:
+    return value.dtype.kind in "biu"
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """A static value on its way into or out of `jit`, as part of the cache's key."""
+
+    key: Any
+    value: Value = dataclasses.field(compare=False)
+
+
+def _wrap_static(tree: Any) -> Any:
+    return jax.tree.map(lambda x: _Static(bits(x), x) if is_static(x) else x, tree)
+
+
+def _unwrap_static(tree: Any) -> Any:
+    def is_wrapped(x: Any) -> bool:
+        return isinstance(x, _Static)
+
+    return jax.tree.map(lambda x: x.value if is_wrapped(x) else x, tree, is_leaf=is_wrapped)
+
+
+def _initial(name: str, weight: Weight, key: Array | None) -> Array:
+    dtype = canonical(weight.dtype)
+    if not callable(weight.init):
+        return to_device(np.broadcast_to(np.asarray(weight.init, weight.dtype), weight.shape))
+    if key is None:
+        raise ValueError(f"init: {name} is drawn at random, so init needs a key.")
+    value = jnp.asarray(weight.init(key_for(key, name), weight.shape, dtype), dtype)
+    if value.shape != weight.shape:
+        raise ValueError(f"init: {name} was made with shape {value.shape}, not {weight.shape}.")
+    return value
+
+
+def _as_array(value: Any) -> Array:
+    """A copy of a checkpoint's entry, so that training its source further doesn't change it."""
+    if isinstance(value, jax.Array):
+        return value
+    if hasattr(value, "detach"):  # A PyTorch tensor: NumPy can't read it in bfloat16.
+        return jnp.array(jnp.from_dlpack(value.detach().cpu().contiguous()).copy())
+    return to_device(np.array(value))

@@ -1,0 +1,1 @@
+"""Which of a model's stored tensors are parameters, buffers, constants, or tied to another."""

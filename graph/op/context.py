@@ -1,0 +1,95 @@
+"""What an op can ask of the run that it is part of."""
+
+import dataclasses
+import zlib
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_ops import Implementation
+
+from .application import apply_op
+from .values import Value
+
+if TYPE_CHECKING:
+    from ..ir import Graph
+    from .base import Op
+
+_KERNEL_DTYPES = ("float16", "bfloat16", "float32", "float64", "int32", "int64")
+
+
+def key_for(key: Array, name: str) -> Array:
+    """A key that depends only on `key` and `name`."""
+    # Two checksums, because one collides among some tens of thousands of names.
+    for text in (name, name[::-1]):
+        key = jax.random.fold_in(key, jnp.uint32(zlib.crc32(text.encode())))
+    return key
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """Passed to an `apply` that has a keyword-only `context` parameter."""
+
+    training: bool = False
+    #: What was given to `compile`: `None`, or an implementation of `pallas_ops`.
+    implementation: Implementation | None = None
+    name: str = ""
+    model_key: Array | None = None
+    weights: Mapping[str, Array] = dataclasses.field(default_factory=dict)
+    updates: dict[str, Array] = dataclasses.field(default_factory=dict)
+    captured: Mapping["Graph", list[Value]] = dataclasses.field(default_factory=dict)
+    prefix: str = ""
+    #: What was given to `mixed_precision`. An op's `product_inputs` arrive in this type.
+    compute_dtype: np.dtype | None = None
+
+    @property
+    def key(self) -> Array:
+        """This node's random key. Reading it is an error if the model was given none."""
+        if self.model_key is None:
+            raise ValueError("is random, so model.apply needs key=")
+        return key_for(self.model_key, f"{self.name}.{self.prefix}")
+
+    def weight(self, name: str, dtype: Any = None) -> Any:
+        """One of the op's weights, cast to `dtype`; `None` if the op declares no such weight."""
+        weight = self.weights.get(self.prefix + name)
+        return weight if weight is None or dtype is None else weight.astype(dtype)
+
+    def update(self, name: str, value: Array) -> None:
+        """Sets the next value of a weight that is not trainable."""
+        self.updates[self.prefix + name] = jax.lax.stop_gradient(value)
+
+    def call(self, op: "Op", *inputs: Value, scope: str | None = None) -> Any:
+        """Applies another op. Its weights are those under `scope`: see `nested_weights`."""
+        prefix = f"{self.prefix}{scope}." if scope else self.prefix
+        return apply_op(op, inputs, dataclasses.replace(self, prefix=prefix))
+
+    def run(self, subgraph: "Graph", *inputs: Value, step: Any = 0) -> tuple[Value, ...]:
+        """Evaluates a subgraph held in one of the op's fields, with the values that it captured.
+
+        Static inputs fold, so results may be static too: see `to_device`. A loop passes its `step`,
+        which may be traced, to get new random numbers each time. If the subgraph needs the value of
+        a traced array, this raises `NotConcreteError`.
+        """
+        key = None if self.model_key is None else jax.random.fold_in(self.key, step)
+        context = Context(
+            self.training, self.implementation, model_key=key, compute_dtype=self.compute_dtype
+        )
+        return subgraph.evaluate(inputs, self.captured.get(subgraph, []), context)
+
+    def elementwise(self, function: Callable[..., Array], *operands: Any, **options: Any) -> Array:
+        """Calls an elementwise function of `pallas_ops` in the form that suits one node.
+
+        This is the reference form, which XLA fuses into its neighbours, unless the model names an
+        implementation and there is a kernel for the operands' dtype.
+        """
+        named = self.implementation if self.suits_kernels(*operands) else None
+        return function(*operands, **options, implementation=named or "reference")
+
+    @staticmethod
+    def suits_kernels(*operands: Any) -> bool:
+        """Whether the arithmetic kernels take the dtype that `operands` promote to."""
+        return jnp.result_type(*(x for x in operands if x is not None)).name in _KERNEL_DTYPES

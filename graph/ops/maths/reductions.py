@@ -1,0 +1,210 @@
+"""Reductions, and running reductions along an axis. Half types accumulate in float32."""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from ...op import Array, OnnxOp, Static, Value
+from ..common import given_axes, is_float, keeping_nan, magnitude, scalar, widened
+from ..folding import fold
+
+__all__ = [
+    "CumProd",
+    "CumSum",
+    "LogCumSumExp",
+    "ReduceL1",
+    "ReduceL2",
+    "ReduceLogSum",
+    "ReduceLogSumExp",
+    "ReduceMax",
+    "ReduceMean",
+    "ReduceMin",
+    "ReduceProd",
+    "ReduceSum",
+    "ReduceSumSquare",
+]
+
+Axes = tuple[int, ...]
+
+
+def _accumulate(function: Callable[[Any, Value], Value], x: Value) -> Value:
+    """`function(xp, x)` in at least float32, and its result in the dtype of `x`."""
+
+    def run(xp: Any, x: Value) -> Value:
+        x = xp.asarray(x)
+        return xp.asarray(function(xp, widened(x) if is_float(x) else x), x.dtype)
+
+    return fold(run, x)
+
+
+class Reduce(OnnxOp):
+    """Reduces `axes`: all of them if there are none, unless `noop_with_empty_axes`."""
+
+    axes: int | tuple[int, ...] | None = None
+    keepdims: bool = True
+    noop_with_empty_axes: bool = False
+
+    folds = True
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        raise NotImplementedError
+
+    def apply(self, x: Array, axes: Static | None = None) -> Array:
+        rank = np.ndim(x)
+        default = range(0 if self.noop_with_empty_axes else rank)
+        chosen = normalize_axis_tuple(given_axes(self.axes, axes) or default, rank, "axes")
+        kept = chosen if self.keepdims else ()
+        return _accumulate(lambda xp, x: xp.expand_dims(self.reduce(xp, x, chosen), kept), x)
+
+
+class ReduceSum(Reduce):
+    """The sum."""
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        return x.sum(axes)
+
+
+class ReduceProd(Reduce):
+    """The product."""
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        return x.prod(axes)
+
+
+class ReduceMean(Reduce):
+    """The mean. That of integers is rounded toward zero."""
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        count = math.prod(x.shape[axis] for axis in axes)
+        if is_float(x):
+            return x.sum(axes) / count
+        if xp is jnp and isinstance(count, int):
+            return _integer_mean(x, axes, count)
+        total = x.sum(axes)
+        return xp.sign(total) * (xp.abs(total) // count)
+
+
+def _integer_mean(x: Array, axes: Axes, count: int) -> Array:
+    """Adds quotients and remainders by `count`, because the plain sum could overflow."""
+    x = x.astype(x.dtype if x.dtype.itemsize >= 4 else np.int32)
+    zero, divisor = x.dtype.type(0), x.dtype.type(count)
+
+    def add(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        carries = a[1] >= divisor - b[1]
+        return a[0] + b[0] + carries, a[1] + b[1] - carries * divisor
+
+    whole, rest = lax.reduce(divmod(x, divisor), (zero, zero), add, axes)
+    return whole + ((whole < 0) & (rest > 0))
+
+
+def _extremes(x: Value) -> tuple[Any, Any]:
+    """The least and greatest values of the dtype, which an empty reduction gives."""
+    if x.dtype == bool:
+        return False, True
+    least, greatest = (-np.inf, np.inf) if is_float(x) else ((i := jnp.iinfo(x.dtype)).min, i.max)
+    return x.dtype.type(least), x.dtype.type(greatest)
+
+
+class ReduceMax(Reduce):
+    """The greatest element."""
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        initial = _extremes(x)[0] if 0 in x.shape else None
+        return keeping_nan(xp.max(x, axes, initial=initial), x, axes)
+
+
+class ReduceMin(Reduce):
+    """The least element."""
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        initial = _extremes(x)[1] if 0 in x.shape else None
+        return keeping_nan(xp.min(x, axes, initial=initial), x, axes)
+
+
+class ReduceL1(Reduce):
+    """The sum of absolute values."""
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        return magnitude(x).sum(axes)
+
+
+class ReduceSumSquare(Reduce):
+    """The sum of squares."""
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        return xp.square(x).sum(axes)
+
+
+class ReduceL2(Reduce):
+    """The Euclidean norm. Its gradient at zero is zero."""
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        total = xp.square(x if is_float(x) else x.astype(float)).sum(axes)
+        return xp.where(total == 0, 0, xp.sqrt(xp.where(total == 0, 1, total)))
+
+
+class ReduceLogSum(Reduce):
+    """The logarithm of the sum."""
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        return xp.log(x.sum(axes))
+
+
+class ReduceLogSumExp(Reduce):
+    """`log(sum(exp(x)))`, without overflow."""
+
+    folds = False
+
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        return jax.nn.logsumexp(widened(x), axes)
+
+
+class Cumulative(OnnxOp):
+    """A running reduction along `axis`, by default 0.
+
+    `exclusive` leaves each element out of its own result, and `reverse` runs from the end.
+    """
+
+    exclusive: bool = False
+    reverse: bool = False
+
+    folds = True
+    function: ClassVar[str]
+    identity: ClassVar[int]
+
+    def apply(self, x: Array, axis: Static | None = None) -> Array:
+        dim = normalize_axis_index(0 if axis is None else scalar(axis, "axis"), np.ndim(x))
+
+        def accumulate(xp: Any, x: Value) -> Value:
+            y = getattr(xp, self.function)(xp.flip(x, dim) if self.reverse else x, dim)
+            if self.exclusive:
+                shape = (*y.shape[:dim], 1, *y.shape[dim + 1 :])
+                y = xp.concatenate([xp.full_like(y, self.identity, shape=shape), y], dim)
+                y = y[*[slice(None)] * dim, :-1]
+            return xp.flip(y, dim) if self.reverse else y
+
+        return _accumulate(accumulate, x)
+
+
+class CumSum(Cumulative, function="cumsum", identity=0):
+    """The running sum."""
+
+
+class CumProd(Cumulative, function="cumprod", identity=1):
+    """The running product."""
+
+
+class LogCumSumExp(OnnxOp):
+    """`log(cumsum(exp(x)))` along `axis`, without overflow."""
+
+    axis: int = 0
+
+    def apply(self, x: Array) -> Array:
+        axis = normalize_axis_index(self.axis, x.ndim)
+        return lax.cumlogsumexp(widened(x), axis).astype(x.dtype)

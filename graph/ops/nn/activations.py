@@ -1,0 +1,275 @@
+"""Activations, with PyTorch's names and defaults, and the ONNX operators that mean the same."""
+
+import dataclasses
+import math
+from typing import ClassVar, Literal
+
+import jax.numpy as jnp
+
+import pallas_ops
+
+from ...op import Array, Context, OnnxNode, OnnxOp, Op
+from ..elementwise import Elementwise
+
+__all__ = [
+    "Celu",
+    "Elu",
+    "Gelu",
+    "Hardshrink",
+    "Hardsigmoid",
+    "Hardswish",
+    "Hardtanh",
+    "LeakyRelu",
+    "Logsigmoid",
+    "Mish",
+    "PRelu",
+    "Relu",
+    "Relu6",
+    "Selu",
+    "Shrink",
+    "Sigmoid",
+    "Silu",
+    "SiluGate",
+    "Softplus",
+    "Softshrink",
+    "Softsign",
+    "Swish",
+    "Tanh",
+    "Tanhshrink",
+    "Threshold",
+    "ThresholdedRelu",
+]
+
+
+class Relu(Elementwise, OnnxOp):
+    """`max(x, 0)`."""
+
+    inplace: bool = False
+
+    function = pallas_ops.relu
+
+
+class Relu6(Elementwise):
+    """`x` clipped to `[0, 6]`."""
+
+    inplace: bool = False
+
+    function = pallas_ops.relu6
+
+
+class LeakyRelu(Elementwise, OnnxOp):
+    """`x` where it is positive, else `negative_slope · x`."""
+
+    negative_slope: float = 0.01
+    inplace: bool = False
+
+    function = pallas_ops.leaky_relu
+    onnx_renames: ClassVar = {"alpha": "negative_slope"}
+
+
+class PRelu(OnnxOp):
+    """`x` where it is positive, else `slope · x`. `slope` broadcasts to `x`."""
+
+    elementwise = True
+
+    def apply(self, x: Array, slope: Array) -> Array:
+        return jnp.where(x > 0, x, x * jnp.broadcast_to(slope, x.shape).astype(x.dtype))
+
+
+class Threshold(Elementwise):
+    """`x` where it is above `threshold`, else `value`."""
+
+    threshold: float
+    value: float
+    inplace: bool = False
+
+    function = pallas_ops.threshold
+
+
+class ThresholdedRelu(Elementwise, OnnxOp):
+    """`x` where it is above `alpha`, else 0."""
+
+    alpha: float = 1.0
+
+    def on_device(self, context: Context, x: Array) -> Array:
+        return context.call(Threshold(self.alpha, 0), x)
+
+
+class Hardtanh(Elementwise):
+    """`x` clipped to `[min_val, max_val]`."""
+
+    min_val: float = -1.0
+    max_val: float = 1.0
+    inplace: bool = False
+
+    function = pallas_ops.hardtanh
+
+    def validate(self) -> None:
+        if self.min_val > self.max_val:
+            raise ValueError(f"min_val is {self.min_val}, which is above max_val, {self.max_val}.")
+
+
+class Hardsigmoid(Elementwise):
+    """`alpha · x + beta` clipped to `[0, 1]`. The default slope is PyTorch's; ONNX's is 0.2."""
+
+    inplace: bool = False
+    _: dataclasses.KW_ONLY
+    alpha: float = 1 / 6
+    beta: float = 0.5
+
+    onnx_name = "HardSigmoid"
+
+    def formula(self, x: Array) -> Array:
+        if self == Hardsigmoid(self.inplace):  # Its kinks are at exactly ±3.
+            return pallas_ops.hardsigmoid(x, implementation="reference")
+        return pallas_ops.hardtanh(self.alpha * x + self.beta, 0, 1, implementation="reference")
+
+    @classmethod
+    def from_onnx(cls, node: OnnxNode) -> Op:
+        node.attributes.setdefault("alpha", 0.2)
+        return super().from_onnx(node)
+
+
+class Hardswish(Elementwise):
+    """`x · hardsigmoid(x)`."""
+
+    inplace: bool = False
+
+    function = pallas_ops.hardswish
+    onnx_name = "HardSwish"
+
+
+class Hardshrink(Elementwise):
+    """0 on `[-lambd, lambd]`, else `x`."""
+
+    lambd: float = 0.5
+
+    function = pallas_ops.hardshrink
+
+
+class Softshrink(Elementwise):
+    """0 on `[-lambd, lambd]`, else `x` moved towards 0 by `lambd`."""
+
+    lambd: float = 0.5
+
+    function = pallas_ops.softshrink
+
+
+class Shrink(Elementwise, OnnxOp):
+    """0 on `[-lambd, lambd]`, else `x` moved towards 0 by `bias`."""
+
+    lambd: float = 0.5
+    bias: float = 0.0
+
+    def formula(self, x: Array) -> Array:
+        above = jnp.where(x > self.lambd, x - self.bias, 0)
+        return jnp.where(x < -self.lambd, x + self.bias, above).astype(x.dtype)
+
+
+class Elu(Elementwise, OnnxOp):
+    """`x` where it is positive, else `alpha · (exp(x) − 1)`."""
+
+    alpha: float = 1.0
+    inplace: bool = False
+
+    function = pallas_ops.elu
+
+
+class Selu(Elementwise, OnnxOp):
+    """`gamma · elu(x, alpha)`."""
+
+    inplace: bool = False
+    _: dataclasses.KW_ONLY
+    alpha: float = 1.6732632423543772
+    gamma: float = 1.0507009873554805
+
+    def formula(self, x: Array) -> Array:
+        return self.gamma * pallas_ops.elu(x, self.alpha, implementation="reference")
+
+
+class Celu(Elementwise, OnnxOp):
+    """`x` where it is positive, else `alpha · (exp(x / alpha) − 1)`."""
+
+    alpha: float = 1.0
+    inplace: bool = False
+
+    function = pallas_ops.celu
+
+
+class Gelu(Elementwise, OnnxOp):
+    """`x · Φ(x)`, exactly or through `tanh`."""
+
+    approximate: bool | Literal["none", "tanh"] = "none"
+
+    function = pallas_ops.gelu
+
+
+class Mish(Elementwise, OnnxOp):
+    """`x · tanh(softplus(x))`."""
+
+    inplace: bool = False
+
+    function = pallas_ops.mish
+
+
+class Sigmoid(Elementwise, OnnxOp, function=pallas_ops.sigmoid):
+    """`1 / (1 + exp(−x))`."""
+
+
+class Logsigmoid(Elementwise, function=pallas_ops.logsigmoid):
+    """`log(sigmoid(x))`."""
+
+
+class Silu(Elementwise):
+    """`x · sigmoid(x)`."""
+
+    inplace: bool = False
+
+    function = pallas_ops.silu
+
+
+class Swish(Elementwise, OnnxOp):
+    """`x · sigmoid(alpha · x)`."""
+
+    alpha: float = 1.0
+
+    def formula(self, x: Array) -> Array:
+        return x * pallas_ops.sigmoid(self.alpha * x, implementation="reference")
+
+
+class SiluGate(Op):
+    """`silu(a) · b`, in one kernel."""
+
+    elementwise = True
+    has_kernel = True
+    product_inputs = (0, 1)  # Its operands are the widest that a decoder keeps for its gradient.
+
+    def apply(self, a: Array, b: Array, *, context: Context) -> Array:
+        b = b if context.suits_kernels(b) else b.astype(jnp.result_type(a, b))
+        return pallas_ops.silu_gate(a, b, implementation=context.implementation)
+
+
+class Softplus(Elementwise, OnnxOp):
+    """`log(1 + exp(beta · x)) / beta`, and `x` where `beta · x` is above `threshold`."""
+
+    beta: float = 1.0
+    threshold: float = 20.0
+
+    function = pallas_ops.softplus
+
+    @classmethod
+    def from_onnx(cls, node: OnnxNode) -> Op:
+        node.attributes["threshold"] = math.inf
+        return super().from_onnx(node)
+
+
+class Softsign(Elementwise, OnnxOp, function=pallas_ops.softsign):
+    """`x / (1 + |x|)`."""
+
+
+class Tanh(Elementwise, OnnxOp, function=pallas_ops.tanh):
+    """The hyperbolic tangent."""
+
+
+class Tanhshrink(Elementwise, function=pallas_ops.tanhshrink):
+    """`x − tanh(x)`."""

@@ -1,0 +1,47 @@
+"""Gated activations: an activation of `gate`, times a `value` of the same shape."""
+
+from typing import Literal
+
+import jax
+
+import pallas_ops
+
+from ...op import Array, Context, OnnxOp
+from ..common import widened
+
+__all__ = ["GeGLU", "SwiGLU"]
+
+
+def _check_shapes(gate: Array, value: Array) -> None:
+    if gate.shape != value.shape:
+        raise ValueError("gate and value must have the same shape")
+
+
+class SwiGLU(OnnxOp):
+    """`gate * sigmoid(alpha * gate) * value`."""
+
+    alpha: float = 1.0
+
+    elementwise = has_kernel = True
+    product_inputs = (0, 1)
+
+    def apply(self, gate: Array, value: Array, *, context: Context) -> Array:
+        _check_shapes(gate, value)
+        if self.alpha == 1:
+            return pallas_ops.silu_gate(gate, value, implementation=context.implementation)
+        wide = widened(gate)
+        return (wide * jax.nn.sigmoid(self.alpha * wide) * value).astype(gate.dtype)
+
+
+class GeGLU(OnnxOp):
+    """`gelu(gate) * value`."""
+
+    approximate: Literal["none", "tanh"] = "none"
+
+    elementwise = has_kernel = True
+    product_inputs = (0, 1)
+
+    def apply(self, gate: Array, value: Array, *, context: Context) -> Array:
+        _check_shapes(gate, value)
+        opened = context.elementwise(pallas_ops.gelu, widened(gate), approximate=self.approximate)
+        return (opened * value).astype(gate.dtype)

@@ -1,0 +1,1 @@
+"""What `compile()` recognises in a graph, each pattern beside the op that replaces it."""

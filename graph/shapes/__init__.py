@@ -1,0 +1,1 @@
+"""The shapes and dtypes of an op's results, derived from its body."""
