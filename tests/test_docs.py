@@ -11,7 +11,7 @@ import pytest
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 SOURCES = [*ROOT.glob("pallas_ops/**/*.py"), *ROOT.glob("graph/**/*.py")]
 
 
