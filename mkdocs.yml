@@ -69,9 +69,9 @@ plugins:
           paths: [.]
           options:
             extensions: [griffe_sphinx] # Reads `#:` comments as docstrings.
-            docstring_options: { warn_missing_types: false }
+            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
             docstring_section_style: list
-            filters: public
+            filters: ["!^_", "^__call__$"]
             line_length: 80
             merge_init_into_class: true
             separate_signature: true
