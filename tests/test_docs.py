@@ -48,3 +48,13 @@ def test_the_examples_in_docstrings(path):
     module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
     failed, attempted = doctest.testmod(module, extraglobs={"jax": jax, "jnp": jax.numpy})
     assert attempted and not failed
+
+
+def test_the_api_reference_has_the_names_that_need_an_extra():
+    """mkdocstrings finds the others in `__all__`."""
+    reference = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/api/*.md"))
+    names = re.findall(r"import (\w+) as \1\b", (ROOT / "graph/__init__.py").read_text("utf-8"))
+    assert "load_onnx" in names
+    assert not [
+        x for x in names if f"::: graph.{x}\n" not in reference and f"`{x}`" not in reference
+    ]
