@@ -76,7 +76,6 @@ class Model:
         #: The graph that runs, after the compiler's own rewrites. Where a loaded graph runs other
         #: nodes in training, this is the one for evaluation: see `training_graph`.
         self.graph = prepare_for_compiling(self._choose_mode(source))
-        self._is_lazy = source.lazy
         self._weight_owners = [node for node in source.nodes if node.weight_names]
         self.input_names = tuple(source.input_names)
         self.output_names = tuple(source.output_names)
@@ -86,7 +85,7 @@ class Model:
         self._large_constants: dict[np.dtype, dict[Edge, Array]] = {}
 
     def _choose_mode(self, source: Graph) -> Graph:
-        if not (source.lazy and depends_on_mode(source)):
+        if not (source.origin == "onnx" and depends_on_mode(source)):
             return source
         self._for_training = Model(in_mode(source, training=True), self.implementation)
         return in_mode(source, training=False)
@@ -184,8 +183,9 @@ class Model:
                 "statistics as they are. For a PyTorch module, use graph.from_torch."
             )
         context = self._context(bool(training), key)
-        # Exporters reuse a name for sizes that may differ, so a lazy graph checks only on failure.
-        values = self._input_values(inputs, match_names=not self._is_lazy) | self._constants()
+        # Exporters reuse a name for sizes that may differ, so theirs are checked only on failure.
+        match_names = self.graph.origin != "onnx"
+        values = self._input_values(inputs, match_names) | self._constants()
         weights = {**self._defaults, **state, **params}
         evaluation = Evaluation(self._schedule, context, weights, values)
         try:
@@ -295,7 +295,7 @@ class Model:
         if problems := weight_problems(self.graph.weights(), weights):
             raise ValueError("\n  ".join(["The weights do not fit the model:", *problems]))
         context = self._context(training, key)
-        if self._is_lazy and context.compute_dtype is None and not start:
+        if self.graph.origin == "onnx" and context.compute_dtype is None and not start:
             warn_if_widened(self.graph.weights(), weights)
         evaluation = Evaluation(self._schedule, context, weights, _unwrap_static(given), updates)
         # Under the user's `jit` large constants are literals, which XLA takes seconds to fold.

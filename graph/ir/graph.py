@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from .evaluation import run_subgraph
 from .ordering import sort_topologically
 from .policy import Policy
 from .tensor import Edge, Tensor
+
+Origin = Literal["recorded", "onnx"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -83,10 +85,15 @@ class Node:
 class Graph:
     """Nodes, in the order of recording.
 
-    A `lazy` graph works out shapes only when they are read, and reports a mismatch when it is run.
+    Args:
+        lazy: Work out shapes only when they are read, and report a mismatch when the graph runs.
+        origin: `"onnx"` for a graph from `load_onnx` or `from_torch`. The compiler reads its nodes
+            as an exporter means them: `ElemMax`, for one, shares its gradient at a tie.
     """
 
-    def __init__(self, *, lazy: bool = False) -> None:
+    def __init__(self, *, lazy: bool = False, origin: Origin = "recorded") -> None:
+        if origin not in get_args(Origin):
+            raise ValueError(f"Graph: origin must be 'recorded' or 'onnx', got {origin!r}.")
         self.nodes: list[Node] = []
         self.outputs: list[Edge] = []
         self.output_names: list[str] = []
@@ -94,6 +101,7 @@ class Graph:
         self.captures: dict[Edge, int] = {}
         self.parent: Graph | None = None
         self.lazy = lazy
+        self.origin = origin
         #: By a node's name, the dotted path of the module that it was exported from.
         self.modules: dict[str, str] = {}
         #: Names for results besides their nodes'. Passes keep them, and `tensor` finds them.
@@ -227,7 +235,7 @@ class Graph:
 
     def subgraph(self) -> "Graph":
         """A new graph for an op of this one to hold. It may use this graph's tensors."""
-        body = Graph(lazy=self.lazy)
+        body = Graph(lazy=self.lazy, origin=self.origin)
         body.parent, body._inference, body.modules = self, self._inference, self.modules
         return body
 
@@ -237,7 +245,7 @@ class Graph:
 
     def blank(self, parent: "Graph | None") -> "Graph":
         """A lazy graph without nodes, for a pass to fill. It goes on with this one's names."""
-        blank = Graph(lazy=True)
+        blank = Graph(lazy=True, origin=self.origin)
         blank.parent, blank._inference = parent, self._inference
         blank._counts, blank._names = self._counts.copy(), self._names.copy()
         blank.policy, blank.metadata = self.policy, dict(self.metadata)

@@ -76,7 +76,7 @@ class Recorder:
 
     def record_model(self, weights: Mapping[str, Weight]) -> Graph:
         """The stored tensors that are not among `weights` become constants."""
-        main, graph = self.model.graph, Graph(lazy=True)
+        main, graph = self.model.graph, Graph(lazy=True, origin="onnx")
         graph.metadata = dict(self.model.metadata_props)
         scope = _Scope(graph, self.model.opset_imports)
         for value in _true_inputs(main):

@@ -68,7 +68,7 @@ class IdiomFinder:
         path = last and self._path(last[0], 0, _ON_LOGITS, _is_head)
         # An exported model returns its logits too. XLA drops them if the caller does.
         is_output = any(node.index in self.outputs for node in path[:-1])
-        if not path or loss.num_outputs > 1 or (is_output and not self.graph.lazy):
+        if not path or loss.num_outputs > 1 or (is_output and self.graph.origin != "onnx"):
             return None
         return self._replace(HeadLoss, [], [*path, *last[1:]])
 

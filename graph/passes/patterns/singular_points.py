@@ -73,7 +73,7 @@ def settle_singular_point(rewriter: Rewriter, node: Node) -> Replacement | None:
             return rewriter.copy(node, [guarded, *map(rewriter.value, node.inputs[1:])])
 
         return clamped
-    if not _is_loaded(graph):  # A recorded op keeps the gradient that it documents.
+    if graph.origin != "onnx":  # A recorded op keeps the gradient that it documents.
         return None
     if kind is ops.Clip:
         is_relu6 = len(bounds) == 3 and _is_scalar(bounds[1], 0) and _is_scalar(bounds[2], 6)
@@ -151,7 +151,3 @@ def _constant(graph: Graph, edge: Edge | None) -> np.ndarray | None:
 
 def _is_scalar(value: np.ndarray | None, number: int) -> bool:
     return value is not None and is_float(value.dtype) and value.ndim == 0 and value == number
-
-
-def _is_loaded(graph: Graph) -> bool:
-    return _is_loaded(graph.parent) if graph.parent else graph.lazy

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from graph import ops
+from graph import Graph, ops
 from tests.graph.ops.calls import recorded
 from tests.support.onnx_models import as_function, parse
 
@@ -63,6 +63,18 @@ def test_a_stable_logarithm_keeps_the_recorded_dtype(dtype, one, result):
     np.testing.assert_allclose(y, -np.logaddexp(0, [1, 20]), 1e-3)
 
 
-def test_a_recorded_maximum_gives_a_tie_to_its_first_input():
-    x = np.float32(0)
-    assert jax.grad(recorded(lambda x: ops.ElemMax()(x, -x), x))(x) == 1
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(("origin", "gradient"), [("recorded", (1, 0)), ("onnx", (0.5, 0.5))])
+def test_the_origin_alone_decides_the_gradient_at_a_tie(origin, gradient, lazy):
+    g = Graph(lazy=lazy, origin=origin)
+    a, b, body = g.input("float32", ()), g.input("float32", ()), g.subgraph()
+    body.output(ops.ElemMax()(body.capture(a), b))
+    g.output(ops.ElemMax()(a, b), ops.If(body, body)(a == b))
+    model = g.optimise().compile()
+    gradients = jax.jacrev(lambda x: model.apply({}, {}, *x)[0])((1.0, 1.0))
+    assert gradients == (gradient, gradient)
+
+
+def test_an_unknown_origin_is_refused():
+    with pytest.raises(ValueError, match="origin must be 'recorded' or 'onnx', got 'torch'"):
+        Graph(origin="torch")
