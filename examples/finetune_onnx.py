@@ -40,7 +40,7 @@ MIN_STEPS = 60
 CHUNK = 32  # Texts that are evaluated at once.
 TEMPERATURE = 0.05
 COLUMNS = "text|sentence|query|question|answer|label|class|category"
-# The node that ends the fourth of six layers. `load_onnx(path).summary()` lists them all.
+# The node that ends the fourth of six layers. `summary(nodes=True)` lists them all.
 FEATURES = "/encoder/layer.3/output/LayerNorm/Add_1"
 
 Weights = dict[str, jax.Array]

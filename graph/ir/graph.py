@@ -346,7 +346,9 @@ class Graph:
         edges |= self.value_names | dict(zip(self.output_names, self.outputs, strict=True))
         if name not in edges:
             close = ", ".join(map(repr, difflib.get_close_matches(name, edges)))
-            advice = f"The closest are {close}." if close else "summary() lists the nodes."
+            advice = (
+                f"The closest are {close}." if close else "summary(nodes=True) lists the nodes."
+            )
             raise ValueError(f"The graph has no value called {name!r}. {advice}")
         return Tensor(self, edges[name])
 
@@ -391,9 +393,15 @@ class Graph:
 
     # Conveniences, which call the layers above
 
-    def summary(self) -> str:
-        """A table of the nodes, their shapes and their parameter counts."""
-        return upward.display.summary(self)
+    def summary(self, depth: int | None = None, *, nodes: bool = False) -> str:
+        """A table of results and parameter counts: by module if the graph has any, else by node.
+
+        Args:
+            depth: How many levels of modules, or of name scopes, to show. By default, as many as
+                fit on a screen.
+            nodes: Lists every node instead.
+        """
+        return upward.display.summary(self, depth, nodes)
 
     def to_dot(self) -> str:
         """Graphviz source."""

@@ -15,6 +15,7 @@ from ..weights import Stored
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _SCOPES = "pkg.torch.onnx.name_scopes"
+_NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"  # On nodes that dynamo itself adds.
 _FX_NODE = "pkg.torch.onnx.fx_node"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 
@@ -142,7 +143,8 @@ class Provenance:
     def module(self, node: ir.Node) -> str:
         """The path of the module that a node was exported from, or else `""`."""
         if _SCOPES in node.metadata_props:  # The last is the node's own name.
-            return "".join(_strings(node.metadata_props[_SCOPES])[-2:-1])
+            path = "".join(_strings(node.metadata_props[_SCOPES])[-2:-1])
+            return "" if path == _NO_MODULE else path
         if "/" in (node.name or ""):
             return self._path(node.name.strip("/").split("/")[:-1])  # type: ignore[union-attr]
         # Without scopes, a layer is known by its weights, and a product by its bias.

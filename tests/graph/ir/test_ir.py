@@ -148,6 +148,31 @@ def test_summary():
     ]
 
 
+def test_summary_by_module_folds_layers_that_look_alike():
+    g = Graph()
+    x = g.input("float32", (2, 4))
+    for i, width in enumerate([8, 8, 8, 5]):
+        with g.name_scope(f"blocks.{i}"):
+            x = ops.Linear(width, 4)(ops.Relu()(ops.Linear(4, width)(x, name="up")), name="<down>")
+    g.output(ops.Linear(4, 3)(x, name="head"))
+    assert [line.split() for line in g.summary(3).splitlines()[2:-2]] == [
+        ["(all)", "float32", "(2,", "3)", "292"],
+        ["blocks", "float32", "(2,", "4)", "277"],
+        ["0–2", "(each)", "float32", "(2,", "4)", "76"],
+        ["up", "Linear", "float32", "(2,", "8)", "40"],
+        ["<down>", "Linear", "float32", "(2,", "4)", "36"],
+        ["3", "float32", "(2,", "4)", "49"],
+        ["up", "Linear", "float32", "(2,", "5)", "25"],
+        ["<down>", "Linear", "float32", "(2,", "4)", "24"],
+        ["head", "Linear", "float32", "(2,", "3)", "15"],
+    ]
+    assert [line.split()[0] for line in g.summary(1).splitlines()[3:-2]] == ["blocks", "head"]
+    assert repr(g.summary(3)) == g.summary(3)
+    assert "&lt;down&gt;" in g.summary(3)._repr_html_()
+    with pytest.raises(ValueError, match="a depth of 1 or more"):
+        g.summary(0)
+
+
 def test_dot_has_every_edge_and_escapes_names():
     lines = [line.strip() for line in _small_network().to_dot().splitlines()]
     assert [line for line in lines if "->" in line] == ["n0 -> n1;", "n1 -> n2;", "n2 -> output0;"]

@@ -50,6 +50,17 @@ def test_a_long_sequence_has_pytorchs_loss_and_gradients(exported):
         assert_same(actual.T if "proj" in name else actual, weight.grad, 1e-3, 1e-6)
 
 
+def test_its_summary_fits_a_terminal(exported):
+    g = load_onnx(exported[1])
+    lines = g.summary().splitlines()
+    assert len(lines) < 30 and max(map(len, lines)) <= 100
+    rows = {line.split()[0]: line.split()[-1] for line in lines}
+    layer = exported[0].model.model.layers[0]
+    assert rows["0–1"] == f"{sum(x.numel() for x in layer.parameters()):,}"
+    assert rows["k_proj"] == str(layer.self_attn.k_proj.weight.numel())
+    assert len(g.summary(nodes=True).splitlines()) > len(g.nodes)
+
+
 def test_two_rows_of_8192_tokens_need_little_memory(exported):
     model, tokens = load_onnx(exported[1]).compile(), jax.ShapeDtypeStruct((2, 8192), np.int32)
     program = jax.jit(loss_and_gradients(model)).lower(*model.init(), tokens, tokens).compile()
