@@ -13,12 +13,11 @@ from .op import Op
 from .op.values import format_type
 from .ops import Constant, Custom, Fused, Input, Parameter
 
-
 #: Without a `depth`, the view by module goes as deep as fits in this many rows.
 MAX_ROWS = 40
 #: A wider cell overflows, so that one node with many inputs doesn't widen every row.
 MAX_COLUMN_WIDTH = 48
-OPS_WIDTH = 24
+OPS_WIDTH = 22
 
 Row: TypeAlias = tuple[str, ...]
 
@@ -78,7 +77,8 @@ def _module_rows(name: str, members: list[tuple[list[str], Node]], depth: int) -
     is_leaf = not any(path for path, _ in members)
     ops = ", ".join(dict.fromkeys(node.op.kind for node in steps if is_leaf))
     ops = textwrap.shorten(ops, OPS_WIDTH, placeholder=" …")
-    rows: list[Row] = [(name, ops, _results(steps[-1]) if steps else "", _parameters(nodes))]
+    result = _results(steps[-1]).replace("'", "") if steps else ""  # Width is scarce here.
+    rows: list[Row] = [(name, ops, result, _parameters(nodes))]
     children = collections.defaultdict(list)
     for path, node in members:
         if path and depth:
