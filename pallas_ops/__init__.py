@@ -1,7 +1,5 @@
 """Pallas GPU kernels for JAX, with forward and backward passes."""
 
-import sys
-
 from .core.dispatch import (
     Implementation,
     default_implementation,
@@ -129,9 +127,6 @@ __all__ = [
     "where",
 ]
 
-# A pickle names the module that defined a function. Those of release 0.1 lead here.
-_MOVED = (
-    "activations arithmetic compaction cross_entropy dispatch elementwise linear_cross_entropy "
-    "loss_options loss_rows"
-)
-sys.modules.update({f"{__name__}.{name}": sys.modules[__name__] for name in _MOVED.split()})
+# So that neither a pickle nor a signature names a private file.
+for _name in set(__all__) - {"Implementation"}:  # That one is a `Literal`, which is shared.
+    globals()[_name].__module__ = __name__

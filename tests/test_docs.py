@@ -1,5 +1,6 @@
 """The code in the manual and in docstrings runs, and the manual's links lead somewhere."""
 
+import ast
 import doctest
 import importlib
 import re
@@ -46,7 +47,13 @@ def test_links_lead_somewhere(path):
 @each(SOURCES, containing=">>> ")
 def test_the_examples_in_docstrings(path):
     module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
-    failed, attempted = doctest.testmod(module, extraglobs={"jax": jax, "jnp": jax.numpy})
+    # `doctest.testmod` would pass over whatever reports a public package as its module.
+    holders = ast.Module | ast.ClassDef | ast.FunctionDef
+    nodes = [x for x in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(x, holders)]
+    text = "\n\n".join(ast.get_docstring(node) or "" for node in nodes)
+    names = vars(module) | {"jax": jax, "jnp": jax.numpy}
+    examples = doctest.DocTestParser().get_doctest(text, names, module.__name__, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(examples)
     assert attempted and not failed
 
 

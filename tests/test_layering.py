@@ -148,3 +148,35 @@ def test_only_from_torch_imports_pytorch():
     found = [*imports("graph"), *imports("pallas_ops")]
     users = {x.source for name in ("torch", "onnxscript") for x in within(name, found)}
     assert {".".join(name.split(".")[:3]) for name in users} == {"graph.onnx.pytorch"}
+
+
+def test_the_public_names_of_pallas_ops_pin_no_private_file():
+    names = set(pallas_ops.__all__) - {"Implementation"}
+    assert {getattr(pallas_ops, name).__module__ for name in names} == {"pallas_ops"}
+
+
+def private_parts_of_jax(tree):
+    """What a module takes from JAX by a name with an underscore, or reads of a tracer's inside."""
+    found, from_jax = set(), set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                path = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".")
+                if path.startswith("jax") and not getattr(node, "level", 0):
+                    from_jax.add((alias.asname or alias.name).partition(".")[0])
+                    found.update(path.split("."))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute | ast.Call):
+            called = ast.unparse(getattr(node, "func", node))
+            if called.partition(".")[0] in from_jax and "(" not in called:
+                found.update(called.split("."), (x.arg for x in getattr(node, "keywords", ())))
+    private = {x for x in found if x and x.startswith("_") and not x.startswith("__")}
+    words = {getattr(x, "attr", None) or getattr(x, "value", None) for x in ast.walk(tree)}
+    return private | words & {"primal", "_trace"}
+
+
+def test_one_module_uses_private_parts_of_jax():
+    sources = modules("pallas_ops") + modules("graph")
+    users = {name: found for name, _, tree in sources if (found := private_parts_of_jax(tree))}
+    assert users.keys() == {"pallas_ops.core.jax_private"}, users
+    assert {"_src", "_mpmd_map", "_registers", "primal"} <= users["pallas_ops.core.jax_private"]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from ..core.jax_private import is_transpose
 from ..core.operands import FLOATS, compute_type
 from .arguments import float_operand
 from .head.loops import Head, Products
@@ -54,7 +55,7 @@ def read_head(
     default = compute_type(compute_dtype) if wide_logits else compute_dtype
     logits_dtype = _read_dtype(op, "logits_dtype", logits_dtype, default)
     products = Products(compute_dtype, logits_dtype, precision, "vh")
-    if _is_transposed(weight):
+    if is_transpose(weight):
         return head._replace(weight=head.weight.T), products._replace(weight_dims="hv")
     return head, products
 
@@ -72,10 +73,3 @@ def _read_dtype(op: str, name: str, dtype: DTypeLike | None, default: Any) -> An
     except TypeError:
         pass
     raise TypeError(f"{op}: {name} is {dtype!r}, but must be one of {', '.join(map(str, FLOATS))}.")
-
-
-def _is_transposed(matrix: Any) -> bool:
-    """Whether a traced value is another one's transpose. A hint: False if that can't be told."""
-    while hasattr(matrix, "primal"):
-        matrix = matrix.primal
-    return getattr(getattr(matrix, "parent", None), "primitive", None) is lax.transpose_p

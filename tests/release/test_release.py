@@ -6,7 +6,6 @@ from pathlib import Path
 import jax
 import pytest
 
-import pallas_ops
 from graph import ops
 from tests.support.closeness import assert_close
 
@@ -62,20 +61,3 @@ def test_every_kind_is_found_where_a_pickle_looks_for_it():
     kinds = unpickled("kinds")
     assert len(kinds) > 250
     assert kinds == {name: getattr(ops, name) for name in kinds}
-
-
-@pytest.mark.parametrize(
-    "path",
-    [
-        "activations.gelu",
-        "arithmetic.equal",
-        "compaction.count_true",
-        "cross_entropy.cross_entropy",
-        "linear_cross_entropy.linear_cross_entropy",
-        "loss_rows.CrossEntropyStats",
-        "masked.where",
-    ],
-)
-def test_a_pickle_finds_what_has_moved_in_pallas_ops(path):
-    module, name = path.split(".")
-    assert pickle.loads(f"cpallas_ops.{module}\n{name}\n.".encode()) is getattr(pallas_ops, name)

@@ -1,7 +1,4 @@
-"""The launch of a kernel, in one spelling that compiles and interprets on every supported JAX.
-
-This is the only module of the kernels that imports a private part of JAX.
-"""
+"""The launch of a kernel, in one spelling that compiles and interprets on every supported JAX."""
 
 import contextvars
 import functools
@@ -12,15 +9,12 @@ from typing import Any, TypeAlias
 
 import jax
 from jax import Array, lax
-from jax._src import config
-from jax._src.pallas import mpmd
-from jax._src.pallas.mosaic_gpu.interpret import params as interpreter
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from ...core import device
+from ...core import device, jax_private
 
 Ref: TypeAlias = Any
 Index: TypeAlias = Array | int
@@ -34,6 +28,7 @@ _HAS_ACCESS_MODES = "write" in inspect.signature(plgpu.RefType).parameters
 _READ_ONLY: dict[str, Any] = {"write": False} if _HAS_ACCESS_MODES else {}
 READ_ONLY_REF = plgpu.RefType(**_READ_ONLY)
 
+_launch = jax_private.import_launcher()
 _interpreting = contextvars.ContextVar("interpreting", default=False)
 interpreting = _interpreting.get  # Whether the body being traced is for the interpreter.
 
@@ -59,10 +54,10 @@ def _refuse_platform(context: Any, operand: Any, *, architecture: int) -> Any:
 def _check_architecture(context: Any, operand: Any, *, architecture: int) -> Any:
     """Mosaic GPU emits code for the default device. On another, LLVM may abort the process."""
     module, mesh = context.module_context, jax.sharding.get_abstract_mesh()
-    kind = getattr(mesh.abstract_device, "device_kind", None)
+    model = getattr(mesh.abstract_device, "device_kind", None)
     gpus = getattr(module.axis_context, "device_assignment", None) or []
     if not gpus and module.backend is not None:  # An export has neither.
-        gpus = [x for x in module.backend.devices() if kind in (None, x.device_kind)]
+        gpus = [x for x in module.backend.devices() if model in (None, x.device_kind)]
     targets = set(map(device.architecture_of, gpus)) - {0}
     if targets and (wrong := {architecture, device.architecture()} - targets):
         raise ValueError(
@@ -127,26 +122,23 @@ def launch(
         finally:
             _interpreting.reset(token)
 
-    if interpret:  # A caller's own interpreter settings, such as race detection, come first.
-        settings = config.pallas_tpu_interpret_mode_context_manager.value
-        mode: Any = settings or interpreter.InterpretGPUParams()
-    else:
+    if not interpret:
         checked = _on_cuda.bind(inputs[0], architecture=device.architecture())
-        mode, inputs = False, _own_buffers([checked, *inputs[1:]])
+        inputs = _own_buffers([checked, *inputs[1:]])
     mesh = plgpu.Mesh(
         grid=(blocks,), grid_names=("block",), num_threads=warpgroups, thread_name="warpgroup"
     )
-    # The public way to work in place, `pl.kernel` on a `jax.new_ref`, fails under
-    # `custom_partitioning` and inside a `shard_map` that has its checks on.
-    with config._check_vma(False), jax.numpy_dtype_promotion("standard"):
-        results: Sequence[Array] = mpmd._mpmd_map(
-            [(mesh, kernel)],
-            tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs),
+    with jax.numpy_dtype_promotion("standard"):
+        results = _launch(
+            mesh,
+            kernel,
+            inputs,
+            [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs],
             input_output_aliases=aliases,
             compiler_params=plgpu.CompilerParams(
                 lowering_semantics=plgpu.LoweringSemantics.Warpgroup, **compiler_params
             ),
             name=re.sub(r"\W", "_", body.__name__, flags=re.ASCII),  # A PTX identifier.
-            interpret=mode,
-        )(*inputs)
+            interpret=interpret,
+        )
     return tuple(results if interpret else _own_buffers(results))

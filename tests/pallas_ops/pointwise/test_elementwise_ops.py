@@ -11,6 +11,7 @@ from jax.test_util import check_grads
 
 import pallas_ops
 from pallas_ops.core.dispatch import IMPLEMENTATIONS
+from pallas_ops.pointwise import activations, arithmetic
 from tests.support.closeness import assert_close, ulps
 from tests.support.tiers import full, implementations, slow, sweep
 
@@ -32,11 +33,7 @@ BF16 = jnp.bfloat16
 
 
 def test_the_table_has_every_activation():
-    public = {
-        name
-        for name in pallas_ops.__all__
-        if getattr(pallas_ops, name).__module__.endswith((".activations", ".arithmetic"))
-    }
+    public = set(pallas_ops.__all__) & {*vars(activations), *vars(arithmetic)} - {"Implementation"}
     assert {case.name for case in CASES} == public
     assert len({case.name for case in ACTIVATIONS}) == 21
 
