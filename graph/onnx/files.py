@@ -79,6 +79,13 @@ def to_array(tensor: Any) -> np.ndarray:
     return tensor.numpy()
 
 
+def to_tensor(array: np.ndarray) -> ir.TensorProtocol:
+    if array.dtype.kind not in "OSTU":
+        return ir.Tensor(array)
+    strings = [text if isinstance(text, bytes) else text.encode() for text in array.flat]
+    return ir.StringTensor(strings, shape=ir.Shape(array.shape))
+
+
 def data_locations(path: Path) -> set[str] | None:
     """The files that a model's external data is in, or `None` if the model can't be read."""
     try:

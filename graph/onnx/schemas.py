@@ -75,6 +75,27 @@ def check_node(
             raise ValueError(f"it needs the attribute {name!r}")
 
 
+def infer_types(schema: OpSchema, node: ir.Node, opsets: Mapping[str, int]) -> None:
+    """Types a new node's outputs, if its inputs have types and it has no subgraph."""
+    inputs = {str(i): x.type for i, x in enumerate(node.inputs) if x is not None}
+    types = {name: ir.to_proto(x) for name, x in inputs.items() if x is not None}
+    if len(types) < len(inputs) or any(
+        isinstance(x.value, ir.Graph) for x in node.attributes.values()
+    ):
+        return
+    proto = ir.to_proto(node)  # Inference goes by name, and the names are not unique yet.
+    proto.input[:] = ["" if x is None else str(i) for i, x in enumerate(node.inputs)]
+    outputs = {f"output {i}": x for i, x in enumerate(node.outputs)}
+    proto.output[:] = outputs
+    imports = [onnx.helper.make_opsetid(*pair) for pair in opsets.items()]
+    try:
+        found = onnx.shape_inference.infer_node_outputs(schema, proto, types, None, None, imports)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise ValueError(str(error).splitlines()[0]) from None
+    for name in outputs.keys() & found.keys():
+        outputs[name].type = ir.serde.deserialize_type_proto_for_type(found[name])
+
+
 def count_outputs(schema: OpSchema | None, node: ir.Node) -> int:
     """Optional outputs at the end that have empty names aren't asked for."""
     if schema and schema.outputs[-1].option == OpSchema.FormalParameterOption.Variadic:

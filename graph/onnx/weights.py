@@ -33,11 +33,14 @@ class Stored:
         return not self.value.is_initializer()
 
     @property
+    def metadata(self) -> dict[str, str]:
+        node = self.value.producer()
+        return (self.value if node is None else node).metadata_props
+
+    @property
     def recorded_role(self) -> Literal["parameter", "buffer", "constant"] | None:
         """The role that `export_onnx` wrote."""
-        node = self.value.producer()
-        holder = self.value if node is None else node
-        role = holder.metadata_props.get(records.ROLE)
+        role = self.metadata.get(records.ROLE)
         if role == "parameter" and is_float(self.array.dtype):
             return "parameter"
         return "buffer" if role == "buffer" else "constant" if role == "constant" else None

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx import helper
+from onnx_ir.passes import common as passes
 
 from ... import ops
 from ...ir import Edge, Graph, Node, Tensor
@@ -22,15 +22,17 @@ from ...op.values import canonical, is_float
 from ...passes.modes import in_mode
 from .. import records
 from ..errors import OnnxError
+from ..files import to_tensor
 from ..save import MAX_INLINE_BYTES, write_safely
 from ..weights import stored_tensors
 from .operators import as_operator
-from .writer import RULES, NeedsOpset, Rule, Value, Writer, tensor_type
+from .writer import RULES, NeedsOpset, Rule, Value, Writer, element_type
 
 # The first in which `GroupNormalization` has a scale for each channel.
 _OLDEST_OPSETS = {"": 21, "ai.onnx.ml": 3}
+_LARGEST_CONSTANT_NODE = 1024  # Elements. Only initializers can go in a file of external data.
 
-#: The kinds that are no ONNX operator and can't be written as any.
+#: Why these op classes can't be exported.
 REFUSED: dict[type[Op], str] = {
     ops.Custom: "it is a Python function",
     ops.LinearTokenLoss: "its objective is a Python function",
@@ -73,76 +75,53 @@ def export_onnx(
             opsets[newer.domain] = newer.version
     if exporter.problems:
         raise OnnxError(action, exporter.problems)
-    arrays = exporter.writer.initializers
-    size = sum(array.nbytes for array in arrays.values())
-    model = _model(main, exporter.writer.opsets, arrays)
+    model = _model(main)
     model.metadata_props.update(graph.metadata)
-    _record_roles(model, declared, {name: x.name for name, x in exporter.stored.items()}, given)
+    _record_roles(model, declared, exporter.stored, given)
+    size = sum(stored.tensor.nbytes for stored in stored_tensors(model).values())
     write_safely(model, Path(path), size > MAX_INLINE_BYTES)
+
+
+def _model(main: ir.Graph) -> ir.Model:
+    imports = [onnx.helper.make_opsetid(*pair) for pair in main.opset_imports.items()]
+    version = onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True)
+    model = ir.Model(main, ir_version=version, producer_name="pallas-ops")
+    passes.NameFixPass()(model)
+    passes.LiftConstantsToInitializersPass(size_limit=_LARGEST_CONSTANT_NODE + 1)(model)
+    passes.LiftSubgraphInitializersToMainGraphPass()(model)
+    if any(map(_lacks_rank, main.outputs)):
+        passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+    for output in filter(_lacks_rank, main.outputs):
+        message = f"The rank of output {output.name!r} is unknown; onnx.checker needs it."
+        warnings.warn(message, stacklevel=3)
+    return model
+
+
+def _lacks_rank(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.shape is None
 
 
 def _record_roles(
     model: ir.Model,
     declared: Mapping[str, Weight],
-    written_as: Mapping[str, str],
+    stored: Mapping[str, Value],
     given: Collection[str],
 ) -> None:
     """Notes the role and the tie of each stored tensor, so that loading need not guess them."""
-    weights = {written: name for name, written in written_as.items()}
-    for written, tensor in stored_tensors(model).items():
-        node = tensor.value.producer()
-        entries = (tensor.value if node is None else node).metadata_props
-        if written not in weights:
-            entries[records.ROLE] = "constant"
-            continue
-        weight = declared[weights[written]]
+    for tensor in stored_tensors(model).values():
+        tensor.metadata[records.ROLE] = "constant"
+    for name, weight in declared.items():
+        entries = stored[name].raw.metadata_props
         entries[records.ROLE] = "parameter" if weight.trainable else "buffer"
-        if weight.tie and not weight.separate and weights[written] not in given:
-            entries[records.TIED_TO] = written_as.get(weight.tie.name, "")
+        if weight.tie and not weight.separate and name not in given:
+            original = stored.get(weight.tie.name)
+            entries[records.TIED_TO] = str(original.raw.name) if original else ""
             if weight.tie.transposed:
                 entries[records.TRANSPOSED] = "true"
 
 
-def _model(
-    main: onnx.GraphProto, opsets: Mapping[str, int], arrays: Mapping[str, np.ndarray]
-) -> ir.Model:
-    """The weights join after parsing, as inputs at first, since a proto holds only 2 GiB."""
-    count = len(main.input)
-    main.input.extend(
-        helper.make_value_info(n, tensor_type(x.dtype, x.shape)) for n, x in arrays.items()
-    )
-    imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
-    version = helper.find_min_ir_version_for(imports, ignore_unknown=True)
-    proto = helper.make_model(
-        main, opset_imports=imports, ir_version=version, producer_name="pallas-ops"
-    )
-    _complete_outputs(proto)
-    model = ir.serde.deserialize_model(proto)
-    while len(model.graph.inputs) > count:
-        value = model.graph.inputs.pop()
-        if value.uses():
-            value.const_value = ir.tensor(arrays[str(value.name)], name=value.name)
-            model.graph.register_initializer(value)
-    return model
-
-
-def _complete_outputs(proto: onnx.ModelProto) -> None:
-    """Asks ONNX for the rank of each output where the graph doesn't know it."""
-
-    def lacks_rank(x: onnx.ValueInfoProto) -> bool:
-        return x.type.HasField("tensor_type") and not x.type.tensor_type.HasField("shape")
-
-    if any(map(lacks_rank, proto.graph.output)):
-        inferred = onnx.shape_inference.infer_shapes(proto).graph.output
-        for output, completed_output in zip(proto.graph.output, inferred, strict=True):
-            output.CopyFrom(completed_output)
-            if lacks_rank(output):
-                message = f"The rank of output {output.name!r} is unknown; onnx.checker needs it."
-                warnings.warn(message, stacklevel=4)
-
-
 def rule_for(op: Op) -> Rule:
-    """A subclass of a kind may compute anything, so it inherits no rule."""
+    """A subclass of an op class may compute anything, so it inherits no rule."""
     if type(op) in RULES:
         return RULES[type(op)]
     if op.onnx_name is None:
@@ -162,41 +141,50 @@ class _Exporter:
         self._double = np.dtype(np.float64) if has_doubles else canonical(np.float64)
         self.stored: dict[str, Value] = {}
 
-    def main_graph(self) -> onnx.GraphProto:
-        w, graph, inputs, declared = self.writer, self.graph, [], []
+    def main_graph(self) -> ir.Graph:
+        w, graph, main = self.writer, self.graph, self.writer.graph
         for node in graph.inputs:
             dtype, shape = node.op.settings().values()
             if dtype is None:
                 self.problems.append(f"input {node.name!r} has no dtype")
                 dtype = np.float32
-            inputs.append(Value(w, w.unique(node.name), tensor_type(dtype)))
-            declared.append(helper.make_value_info(inputs[-1].name, tensor_type(dtype, shape)))
-        names = [w.unique(name) for name in graph.output_names]
+            main.inputs.append(ir.val(node.name, element_type(dtype), shape))
         for name, weight in graph.weights().items():
             array = np.asarray(self.weights[name])
             is_default_double = array.dtype == np.float64 and weight.dtype != array.dtype
-            dtype = self._double if is_default_double else array.dtype
-            self.stored[name] = w.initializer(name, array.astype(dtype, copy=False))
-        results = self._nodes(graph, inputs, [])
-        outputs = map(self._output, names, results, (Tensor(graph, e) for e in graph.outputs))
-        return helper.make_graph(inputs=declared, outputs=list(outputs), nodes=w.nodes, name="main")
+            tensor = to_tensor(array.astype(self._double) if is_default_double else array)
+            self.stored[name] = Value(w, ir.val(name, const_value=tensor))
+        results = self._nodes(graph, [])
+        for name, result, edge in zip(graph.output_names, results, graph.outputs, strict=True):
+            main.outputs.append(self._output(name, result, Tensor(graph, edge)))
+        # A weight that shares an input's or output's name goes last, to get a name that is free.
+        taken = {*graph.input_names, *graph.output_names}
+        for name in sorted(self.stored, key=taken.__contains__):
+            if self.stored[name].raw.uses():
+                main.register_initializer(self.stored[name].raw)
+        return main
 
-    def _output(self, name: str, result: Any, tensor: Tensor) -> onnx.ValueInfoProto:
+    def _output(self, name: str, result: Any, tensor: Tensor) -> ir.Value:
         w, dtype = self.writer, tensor.dtype
-        w.name, result = name, self.writer.value(result)
+        w.name = name
+        result = w.value(result)
         if dtype is not None and result.dtype is None:
             result = w.cast(result, dtype)
         elif dtype is not None and is_float(dtype) and canonical(result.dtype) != canonical(dtype):
             result = w.cast(result, dtype)  # JAX's promotion differs a little from the writer's.
-        w.append("Identity", [result]).output[0] = name
-        if result.type is None and not self.problems:
+        if result.raw.type is None and not self.problems:
             self.problems.append(f"the type of output {name!r} is not known")
-        full = result.type if result.dtype is None else tensor_type(result.dtype, tensor.shape)
-        return helper.make_value_info(name, full or onnx.TypeProto())
+        output = w.append("Identity", [result])[0].raw
+        output.type = result.raw.type
+        if result.dtype is not None and tensor.shape is not None:
+            output.shape = ir.Shape(tensor.shape)
+        return output
 
-    def _nodes(self, graph: Graph, inputs: Sequence[Value], captured: Sequence[Any]) -> list[Any]:
+    def _nodes(self, graph: Graph, captured: Sequence[Any], prefix: str = "") -> list[Any]:
         """Writes a graph's nodes, and returns its results. Constants stay arrays until read."""
         indices = [*(node.index for node in graph.inputs), *graph.captures.values()]
+        w = self.writer
+        inputs = [Value(w, x) for x in w.graph.inputs]
         values: dict[Edge, Any] = {}
 
         def bind(index: int, results: Sequence[Any]) -> None:
@@ -209,16 +197,16 @@ class _Exporter:
         for index, value in zip(indices, [*inputs, *captured], strict=True):
             bind(index, [value])
         for node in (node for node in live_nodes(graph) if not isinstance(node.op, ops.Input)):
+            w.name, w.num_outputs = prefix + node.name, node.num_outputs
             try:
                 bind(node.index, self._node(node, [edge and values[edge] for edge in node.inputs]))
             except (ValueError, TypeError) as error:
                 self.problems.append(f"node {node.name!r} ({node.op.kind}): {error}".rstrip("."))
-                bind(node.index, [Value(self.writer, "unknown", None)] * node.num_outputs)
+                bind(node.index, [Value(w, ir.val("unknown"))] * node.num_outputs)
         return [values[edge] for edge in graph.outputs]
 
     def _node(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
         w, op = self.writer, node.op
-        w.name, w.num_outputs = node.name, node.num_outputs
         if isinstance(op, ops.Constant):
             value = op.apply()
             is_double = isinstance(value, np.ndarray) and value.dtype == np.float64
@@ -241,23 +229,24 @@ class _Exporter:
     def _control_flow(self, node: Node, arguments: list[Any], captured: list[Any]) -> Sequence[Any]:
         w, op, supply, bodies = self.writer, node.op, iter(captured), {}
         arguments = [x if x is None else w.value(x) for x in arguments]
-        types = [] if isinstance(op, ops.If) else [x and x.type for x in arguments]
-        if is_loop := isinstance(op, ops.Loop):
-            types[:2] = tensor_type(np.int64, ()), tensor_type(bool, ())
+        types = [] if isinstance(op, ops.If) else [x and x.raw.type for x in arguments]
+        shapes: list[ir.Shape | None] = [None] * len(types)
+        if is_loop := isinstance(op, ops.Loop):  # Its body takes the iteration and the condition.
+            types[:2] = ir.TensorType(ir.DataType.INT64), ir.TensorType(ir.DataType.BOOL)
+            shapes[:2] = ir.Shape(()), ir.Shape(())
             arguments += [None] * (2 - len(arguments))
         for field, body in op.settings().items():
             if not isinstance(body, Graph):
                 continue
-            with w.subgraph() as nodes:
-                pairs = zip(body.inputs, types, strict=True)
-                inputs = [Value(w, w.unique(formal.name), kind) for formal, kind in pairs]
-                results = self._nodes(body, inputs, [next(supply) for _ in body.captures])
-                results = [w.Identity(x) for x in results]  # A subgraph must make its own outputs.
-            bodies[field] = helper.make_graph(nodes, field, _declared(inputs), _declared(results))
+            prefix = f"{w.name}/{field}/"  # No name may be used again in a later, outer node.
+            with w.subgraph(field) as bodies[field]:
+                for name, dtype, shape in zip(body.input_names, types, shapes, strict=True):
+                    w.graph.inputs.append(ir.val(prefix + name, type=dtype, shape=shape))
+                results = self._nodes(body, [next(supply) for _ in body.captures], prefix)
+                w.name = f"{prefix}output"  # A subgraph must make its own outputs.
+                results = [w.Identity(x).raw for x in results]
+                w.graph.outputs.extend(results)
         outputs = as_tuple(as_operator(op, w, *arguments, **bodies))
-        kept = results[1:] if is_loop else results
-        return [dataclasses.replace(x, type=y.type) for x, y in zip(outputs, kept, strict=False)]
-
-
-def _declared(values: Sequence[Value]) -> list[onnx.ValueInfoProto]:
-    return [onnx.ValueInfoProto(name=value.name, type=value.type) for value in values]
+        for output, result in zip(outputs, results[1:] if is_loop else results, strict=False):
+            output.raw.type = result.type
+        return outputs

@@ -1,10 +1,10 @@
-"""The kinds that are ONNX's own operators, and where their fields go beyond its attributes."""
+"""Ops that are ONNX's own operators, with rules where their fields go beyond its attributes."""
 
 import dataclasses
 from typing import Any
 
 import numpy as np
-from onnx import helper
+import onnx_ir as ir
 
 from ... import ops
 from ...op import Op
@@ -42,7 +42,7 @@ def as_operator(op: Op, w: Writer, *inputs: Any, **changes: Any) -> Any:
 
 
 @exports(
-    *(kind for kind in vars(ops).values() if isinstance(kind, type) and "Reduce" in kind.__name__),
+    *(getattr(ops, name) for name in ops.__all__ if name.startswith("Reduce")),
     ops.Squeeze,
     ops.Unsqueeze,
 )
@@ -212,13 +212,14 @@ def _label_encoder(op: ops.LabelEncoder, w: Writer, x: Value) -> Value:
 
 
 @exports(ops.MatMulNBits)
-def _packed_product(op: ops.MatMulNBits, w: Writer, x: Value, *stored: Any) -> Value:
+def _matmul_n_bits(op: ops.MatMulNBits, w: Writer, x: Value, *stored: Any) -> Value:
     """It stays onnxruntime's own operator, so that adapters on 4-bit weights can be shipped."""
     w.opsets[op.onnx_domain] = 1
     inputs = [x, *(None if y is None else w.value(y) for y in stored)]
-    node = w.append(op.kind, inputs, domain=op.onnx_domain)
-    node.attribute.extend(
-        helper.make_attribute(name.upper() if name in ("k", "n") else name, value)
+    attributes = [
+        ir.AttrInt64(name.upper() if name in ("k", "n") else name, value)
         for name, value in op.settings().items()
-    )
-    return Value(w, node.output[0], x.type)
+    ]
+    (y,) = w.append(op.kind, inputs, attributes, domain=op.onnx_domain)
+    y.raw.type = x.raw.type
+    return y

@@ -1,6 +1,5 @@
 """Writing ONNX nodes one at a time, with the casts that JAX would have made silently."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -11,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from ...ir import Tensor
@@ -20,25 +19,24 @@ from ...op.values import is_float
 from ...shapes.sizes import Shape
 from .. import records
 from ..errors import MAX_SUBGRAPH_DEPTH
-from ..schemas import newest_opset
-
-_LARGEST_CONSTANT_NODE = 1024  # Elements. Only initializers can go in a file of external data.
+from ..files import to_tensor
+from ..schemas import infer_types, newest_opset
 
 #: `rule(op, writer, *inputs)` writes a node as ONNX operators, and returns its results.
 Rule = Callable[..., Any]
 RULES: dict[type[Op], Rule] = {}
 
 
-def exports(*kinds: type[Op]) -> Callable[[Rule], Rule]:
+def exports(*op_classes: type[Op]) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(kinds, rule))
+        RULES.update(dict.fromkeys(op_classes, rule))
         return rule
 
     return register
 
 
 class NeedsOpset(Exception):
-    """An operator or an attribute is newer than the opset that is being written."""
+    """An operator, attribute or type is newer than the opset that is being written."""
 
     def __init__(self, domain: str, version: int) -> None:
         self.domain, self.version = domain, version
@@ -50,18 +48,17 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[..., "Value"]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Value:
-    """A value of the file. `type` has no shape, and is `None` where it isn't known."""
+    """A value of the file, with Python's operators."""
 
     writer: "Writer"
-    name: str
-    type: onnx.TypeProto | None
+    raw: ir.Value
     #: The tensor of the graph that it stands for.
     source: Tensor | None = None
 
     @property
     def dtype(self) -> np.dtype | None:
-        code = self.type.tensor_type.elem_type if self.type else 0
-        return helper.tensor_dtype_to_np_dtype(code) if code else None
+        """`None` for a sequence, or where it isn't known."""
+        return self.raw.type.dtype.numpy() if isinstance(self.raw.type, ir.TensorType) else None
 
     @property
     def shape(self) -> Shape:
@@ -80,44 +77,31 @@ class Value:
     __neg__, __matmul__ = _operator("Neg"), _operator("MatMul")
 
 
-def element_type(dtype: Any) -> int:
-    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-
-
-def tensor_type(dtype: Any, shape: Shape | None = None) -> onnx.TypeProto:
-    return helper.make_tensor_type_proto(element_type(dtype), shape)
+def element_type(dtype: Any) -> ir.DataType:
+    return ir.DataType.from_numpy(np.dtype(dtype))
 
 
 class Writer:
-    """Collects nodes. `writer.Gather(x, 0, axis=1)` writes one, and returns its result.
+    """Builds an `onnx_ir` graph. `writer.Gather(x, 0, axis=1)` adds a node, and returns its result.
 
-    An input is a `Value`, an array, a list, or a Python number, which takes its partners' type.
+    An input is a `Value`, an array, a list, or a Python number, which takes the other inputs' type.
+    Nodes and values are named after the node that they come from; a later pass makes names unique.
     """
 
     def __init__(self, opsets: Mapping[str, int], rule_for: Callable[[Op], Rule]) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self.initializers: dict[str, np.ndarray] = {}
-        self.opsets = {"": opsets[""]}
+        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": opsets[""]}, name="main")
+        self.opsets = self.graph.opset_imports
         #: The name and the weights of the graph's node that is being written.
         self.name = ""
         self.weights: Mapping[str, Value] = {}
         self.num_outputs = 1
         self._chosen, self._rule_for = opsets, rule_for
         self._depth = 0
-        self._taken: collections.Counter[str] = collections.Counter()
 
     def __getattr__(self, operator: str) -> Callable[..., Any]:
         if not operator[0].isupper():
             raise AttributeError(operator)
         return functools.partial(self.add, operator)
-
-    def unique(self, name: str) -> str:
-        candidate = name
-        while self._taken[candidate]:
-            candidate = f"{name}_{self._taken[name]}"
-            self._taken[name] += 1
-        self._taken[candidate] += 1
-        return candidate
 
     def schema(self, operator: str, domain: str = "") -> OpSchema:
         if not onnx.defs.has(operator, domain):
@@ -136,6 +120,12 @@ class Writer:
             if any(map(matches, later.attributes)):
                 raise NeedsOpset(schema.domain, version)
 
+    def require_dtype(self, dtype: Any) -> None:
+        """Moves to the next opset if only a later one has this type."""
+        name, version = _type_name(dtype), self.opsets[""]
+        if name not in _castable(version) and name in _castable(newest_opset("")):
+            raise NeedsOpset("", version + 1)
+
     def add(
         self, operator: str, *inputs: Any, outputs: int = 1, domain: str = "", **attributes: Any
     ) -> Any:
@@ -143,47 +133,44 @@ class Writer:
         schema = self.schema(operator, domain)
         if schema.deprecated:
             raise ValueError(f"ONNX has withdrawn {operator}")
-        values = self._conformed(schema, list(inputs))
-        node = self.append(operator, values, outputs, domain)
-        node.attribute.extend(
-            helper.make_attribute(name, _attribute(value, schema.attributes[name].type))
+        converted = [
+            self._attribute(name, value, ir.AttributeType[schema.attributes[name].type.name])
             for name, value in attributes.items()
             if value is not None
-        )
-        types = {value.name: value.type for value in values if value}
-        inferred = {}
-        if all(types.values()) and not any(a.HasField("g") for a in node.attribute):
-            inferred = self._infer(schema, node, types)
-        results = tuple(Value(self, name, inferred.get(name)) for name in node.output)
+        ]
+        values = self._promote_inputs(schema, list(inputs))
+        results = self.append(operator, values, converted, outputs, domain)
+        infer_types(schema, self.graph[-1], self.opsets)
         return results[0] if outputs == 1 else results
 
     def append(
-        self, operator: str, inputs: Sequence[Value | None], outputs: int = 1, domain: str = ""
-    ) -> onnx.NodeProto:
-        """Writes a node as it is given, with no attributes yet."""
-        names = [self.unique(self.name) for _ in range(outputs)]
-        sources = [value.name if value else "" for value in inputs]
-        self.nodes.append(helper.make_node(operator, sources, names, names[0], domain=domain))
-        return self.nodes[-1]
+        self,
+        operator: str,
+        inputs: Sequence[Value | None],
+        attributes: Sequence[ir.Attr] = (),
+        outputs: int = 1,
+        domain: str = "",
+    ) -> tuple[Value, ...]:
+        """Writes a node as it is given, with no casts or checks."""
+        operands = [None if x is None else x.raw for x in inputs]
+        results = [ir.val(self.name) for _ in range(outputs)]
+        node = ir.Node(domain, operator, operands, attributes, outputs=results, name=self.name)
+        self.graph.append(node)
+        return tuple(Value(self, result) for result in results)
 
     def record(self, **settings: bool | int) -> None:
         """Notes on the last node how it trains, for `load_onnx`."""
-        self.nodes[-1].metadata_props.add(key=records.SETTINGS, value=json.dumps(settings))
+        self.graph[-1].metadata_props[records.SETTINGS] = json.dumps(settings)
 
-    def _infer(self, schema: OpSchema, node: onnx.NodeProto, types: Any) -> dict[str, Any]:
-        opsets = [helper.make_opsetid(*pair) for pair in self.opsets.items()]
-        try:
-            inferred = onnx.shape_inference.infer_node_outputs(
-                schema, node, types, None, None, opsets
-            )
-        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-            raise ValueError(str(error).splitlines()[0]) from None
-        for result in inferred.values():
-            if result.HasField("tensor_type"):
-                result.tensor_type.ClearField("shape")
-        return {name: result for name, result in inferred.items() if result.WhichOneof("value")}
+    def _attribute(self, name: str, value: Any, declared: ir.AttributeType) -> ir.Attr:
+        if declared == ir.AttributeType.INT and not isinstance(value, int | np.integer):
+            self.require_dtype(value)
+            value = element_type(value)
+        elif declared == ir.AttributeType.TENSOR:
+            value = to_tensor(np.asarray(value))
+        return ir.Attr(name, declared, value)
 
-    def _conformed(self, schema: OpSchema, inputs: list[Any]) -> list[Value | None]:
+    def _promote_inputs(self, schema: OpSchema, inputs: list[Any]) -> list[Value | None]:
         """The inputs, promoted where they must share a type, and in a type that is allowed."""
         while inputs and inputs[-1] is None:
             inputs.pop()
@@ -199,7 +186,8 @@ class Writer:
             members = [inputs[position] for position in positions]
             unknown = next((x for x in members if isinstance(x, Value) and x.dtype is None), None)
             if unknown is None:
-                dtype = _allowed(promoted(*members), allowed.get(parameter, [parameter]))
+                self.require_dtype(dtype := promoted(*members))
+                dtype = _allowed(dtype, allowed.get(parameter, [parameter]))
                 members = [self.cast(x, dtype) for x in members]
             else:
                 members = [x if isinstance(x, Value) else self.like(x, unknown) for x in members]
@@ -211,16 +199,15 @@ class Writer:
         return x if isinstance(x, Value) else self.cast(x, promoted(x))
 
     def cast(self, x: Any, dtype: Any) -> Value:
-        if isinstance(x, Value):
-            if x.dtype is not None and x.dtype == dtype:
-                return x
-            return dataclasses.replace(self.Cast(x, to=dtype), type=tensor_type(dtype))
-        array = np.asarray(x).astype(dtype)
-        if array.size > _LARGEST_CONSTANT_NODE:
-            return self.initializer(self.name, array)
-        node = self.append("Constant", [])
-        node.attribute.append(helper.make_attribute("value", numpy_helper.from_array(array)))
-        return Value(self, node.output[0], tensor_type(dtype))
+        if not isinstance(x, Value):
+            tensor = to_tensor(np.asarray(x).astype(dtype))
+            (x,) = self.append("Constant", [], [ir.AttrTensor("value", tensor)])
+        elif x.dtype is not None and x.dtype == dtype:
+            return x
+        else:
+            x = self.Cast(x, to=dtype)
+        x.raw.dtype = element_type(dtype)
+        return x
 
     def like(self, x: Any, other: Value) -> Any:
         """`x` in the type of `other`. `None` stays `None`."""
@@ -230,10 +217,6 @@ class Writer:
 
     def widened(self, x: Value) -> Value:
         return self.cast(x, np.float32) if x.dtype is not None and x.dtype.itemsize < 4 else x
-
-    def initializer(self, name: str, array: np.ndarray) -> Value:
-        self.initializers[name := self.unique(name)] = array
-        return Value(self, name, tensor_type(array.dtype))
 
     def weight(self, name: str, like: Value | None = None, absent: Any = None) -> Any:
         """One of the node's weights, or else `absent`, in the type of `like`."""
@@ -253,16 +236,16 @@ class Writer:
             self.weights = outer
 
     @contextlib.contextmanager
-    def subgraph(self) -> Iterator[list[onnx.NodeProto]]:
-        """Collects the nodes that are written inside in a list of their own."""
+    def subgraph(self, name: str) -> Iterator[ir.Graph]:
+        """The nodes that are written inside go in a new graph."""
         if self._depth == MAX_SUBGRAPH_DEPTH:
             raise ValueError(f"subgraphs nest deeper than the limit of {MAX_SUBGRAPH_DEPTH}")
-        outer = self.nodes, self.name, self.weights, self.num_outputs, self._depth
-        self.nodes, self._depth = [], self._depth + 1
+        outer = self.graph, self.name, self.weights, self.num_outputs, self._depth
+        self.graph, self._depth = ir.Graph([], [], nodes=[], name=name), self._depth + 1
         try:
-            yield self.nodes
+            yield self.graph
         finally:
-            self.nodes, self.name, self.weights, self.num_outputs, self._depth = outer
+            self.graph, self.name, self.weights, self.num_outputs, self._depth = outer
 
 
 def promoted(*operands: Any) -> np.dtype:
@@ -282,20 +265,16 @@ def promoted(*operands: Any) -> np.dtype:
 
 def _allowed(dtype: np.dtype, allowed: Sequence[str]) -> np.dtype:
     """`dtype`, or the wider type that an operator takes in its place."""
+    if dtype.kind == "c":  # `Cast` takes no complex numbers.
+        return dtype
     wider = (np.float32,) if is_float(dtype) else (np.int64, np.int32, np.float32)
-    for candidate in (dtype, *wider):
-        if f"tensor({onnx.TensorProto.DataType.Name(element_type(candidate)).lower()})" in allowed:
-            return np.dtype(candidate)
-    return dtype
+    return next((np.dtype(x) for x in (dtype, *wider) if _type_name(x) in allowed), dtype)
 
 
-def _attribute(value: Any, kind: Any) -> Any:
-    if kind == OpSchema.AttrType.INT:
-        return int(value) if isinstance(value, int | np.integer) else element_type(value)
-    if kind == OpSchema.AttrType.TENSOR:
-        return numpy_helper.from_array(np.asarray(value))
-    if kind == OpSchema.AttrType.FLOATS:
-        return [float(x) for x in value]
-    if kind == OpSchema.AttrType.INTS:
-        return [int(x) for x in value]
-    return float(value) if kind == OpSchema.AttrType.FLOAT else value
+def _type_name(dtype: Any) -> str:
+    return f"tensor({element_type(dtype).name.lower()})"
+
+
+@functools.cache
+def _castable(opset: int) -> Sequence[str]:
+    return onnx.defs.get_schema("Cast", opset).type_constraints[0].allowed_type_strs

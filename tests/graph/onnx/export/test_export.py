@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from graph import (
     Graph,
@@ -131,6 +132,27 @@ def test_the_opset_is_the_oldest_that_will_do(path):
     for build, version in [(ops.Silu(), 21), (lambda x: ops.TensorScatter()(x, x[:, :1]), 24)]:
         check(graph_of(build, X), path, [X])
         assert [x.version for x in onnx.load(path).opset_import] == [version]
+
+
+@pytest.mark.parametrize(("dtype", "version"), [("int4", 21), ("float4_e2m1fn", 23), ("int2", 25)])
+def test_the_opset_has_every_type(dtype, version, path):
+    x = np.float32([-2, -1, 0, 1])
+    g = graph_of(lambda x: x.astype(dtype).astype("float32"), x)
+    export_onnx(g, {}, {}, path)
+    onnx.checker.check_model(path, full_check=True)
+    assert [x.version for x in onnx.load(path).opset_import] == [version]
+    np.testing.assert_array_equal(
+        ReferenceEvaluator(str(path)).run(None, {g.input_names[0]: x})[0], x
+    )
+
+
+def test_only_a_weight_whose_name_is_taken_is_renamed(path):
+    g = Graph()
+    w, other = g.parameter("w", (7,)), g.parameter("w_1", (7,))
+    g.output(g.input("float32", X.shape) * w + other + normal(40, *X.shape), w, names=["y", "w"])
+    check(g, path, [X])
+    loaded = load_onnx(path)
+    assert (loaded.output_names, set(loaded.weights())) == (g.output_names, {"w_1", "w_2"})
 
 
 def test_large_weights_go_beside_the_model(path, monkeypatch):
