@@ -53,7 +53,7 @@ class Calls(torch.overrides.TorchFunctionMode):
             function, name = torch.Tensor.detach, "detach"
         elif function == torch.Tensor.data.__set__:
             self._check_write(tensor, is_hidden=True)
-            return _set_data(*args)
+            function = _set_data
         elif function is functional.instance_norm:
             function = _instance_norm
         elif name == "batch_norm":

@@ -34,8 +34,8 @@ class Example:
         if isinstance(inputs, Mapping):
             self.kwargs = pytree.tree_map(own, dict(inputs))
         else:
-            is_several = isinstance(inputs, tuple | list)
-            self.args = pytree.tree_map(own, tuple(inputs) if is_several else (inputs,))
+            arguments = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+            self.args = pytree.tree_map(own, arguments)
         self.dynamic_shapes = pytree.tree_map_only(
             str, lambda name: torch.export.Dim.DYNAMIC, dynamic_shapes
         )
@@ -74,7 +74,7 @@ def _trace_training(module: torch.nn.Module, example: Example, evaluation: "Trac
                 if frame.f_globals.get("__name__") != torch.nn.Module.__module__
             )
             parts = {id(part): part for part in module.modules() if part.training}
-            if not (suspects := [x for x in (module, *callers) if id(x) in parts]):
+            if not (suspects := [parts[id(x)] for x in (module, *callers) if id(x) in parts]):
                 raise
             culprit = type(suspects[-1])
             for part in (part for part in parts.values() if type(part) is culprit):
