@@ -177,7 +177,7 @@ def check_gradients(case):
         model.CopyFrom(case.model)
         for declared in model.graph.input:
             declared.ClearField("type")
-        graph = with_constant_shapes(load_onnx(model), case.feeds)
+        graph = with_constant_shapes(load_onnx(model, follow_training=False), case.feeds)
         fixed = {edge.node for node in graph.nodes for edge in edges_with_role(node, Role.FIXED)}
         feeds = {name: case.feeds[name] for name in graph.input_names}
         floats = [x for x in graph.inputs if jax.tree.leaves(feeds[x.name])[0].dtype.kind == "f"]

@@ -123,6 +123,5 @@ def test_old_version(schema):
     assert found
     for model, inputs, expected in found:
         with jax.enable_x64(True):
-            assert_same(
-                as_function(model)(*inputs), expected, rtol=1e-3, atol=ATOL.get(schema.name, 1e-5)
-            )
+            actual = as_function(model, follow_training=False)(*inputs)  # As onnxruntime runs it.
+            assert_same(actual, expected, rtol=1e-3, atol=ATOL.get(schema.name, 1e-5))

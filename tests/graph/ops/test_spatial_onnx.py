@@ -202,7 +202,7 @@ def test_matches_onnxruntime(op_type, opset, inputs, attributes):
     for axis, size in enumerate(model.graph.input[0].type.tensor_type.shape.dim):
         if axis != 1:
             size.dim_param = f"size{axis}"
-    graph = load_onnx(model)
+    graph = load_onnx(model, follow_training=False)  # As onnxruntime runs it.
     function = as_function(graph)
     actual = function(x) if op_type == "NonMaxSuppression" else jax.jit(function)(x)
     assert_same(actual, expected, atol=1e-5)
