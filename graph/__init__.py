@@ -3,12 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import ops, passes
+from . import migrate, ops, passes
 from .compiler import Model
 from .generation import generate
 from .ir import Edge, Graph, Node, Tensor
 from .ir.tracing import Sequential
 from .op import Context, Op, Static, TensorType, Weight
+from .op.pickling import publish as _publish
 from .op.values import NodeError
 from .ops.composite import is_fusable_elementwise
 from .passes import checkpoint, cut, lora, merge_lora, mixed_precision
@@ -44,10 +45,12 @@ __all__ = [
     "is_fusable_elementwise",
     "lora",
     "merge_lora",
+    "migrate",
     "mixed_precision",
     "ops",
     "passes",
 ]
+_publish(globals())
 
 
 def __getattr__(name: str) -> Any:

@@ -5,6 +5,7 @@ comes from data. That ends a *segment*. The value is fetched, and the next segme
 Most models are one segment, and so one XLA program.
 """
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Mapping
@@ -30,7 +31,7 @@ from ..ir.signature import (
     warn_if_widened,
     weight_problems,
 )
-from ..op import Role, Weight
+from ..op import Role, Weight, pickling
 from ..op.context import Context, key_for
 from ..op.fields import bits
 from ..op.limits import Budget, spending
@@ -46,7 +47,7 @@ from ..op.values import (
     is_string,
     to_device,
 )
-from ..passes import prepare_for_compiling
+from ..passes import prepare_for_compiling, rewrite
 from ..passes.adapters import adapter_names
 from ..passes.modes import depends_on_mode, in_mode
 from ..passes.naming import listing
@@ -76,7 +77,7 @@ class Model:
         #: The graph that runs, after the compiler's own rewrites. Where a loaded graph runs other
         #: nodes in training, this is the one for evaluation: see `training_graph`.
         self.graph = prepare_for_compiling(self._choose_mode(source))
-        self._weight_owners = [node for node in source.nodes if node.weight_names]
+        self._source = copy.copy(source)  # The user may go on recording.
         self.input_names = tuple(source.input_names)
         self.output_names = tuple(source.output_names)
         self._inputs = [(n, n.op) for n in self.graph.inputs if isinstance(n.op, Input)]
@@ -104,15 +105,22 @@ class Model:
         return jax.jit(self._trace_segment, static_argnames=("start", "training"))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leaves out what is cached, which pickle can't hold."""
-        cached = "_segment", "_defaults", "weights"
-        kept = {name: x for name, x in vars(self).items() if name not in cached}
-        return kept | {"_large_constants": {}}
+        """The recorded graph, which is compiled again on loading."""
+        # Recorded anew, since the nodes belong to a graph that may have grown. Lazy, since they
+        # are checked already, and a `Custom` op's function may be half unpickled when it compiles.
+        source = rewrite(self._source, lambda rewriter, node: None)
+        source.lazy = True
+        record = pickling.public(vars(self)) | {"graph": source}
+        return {name: x for name, x in record.items() if name != "weights"}
+
+    def __setstate__(self, record: dict[str, Any]) -> None:
+        vars(self).update(pickling.checked(record))
+        Model.__init__(self, record["graph"], record["implementation"])
 
     @functools.cached_property
     def weights(self) -> dict[str, Weight]:
         """Every weight of the source: a checkpoint doesn't depend on which nodes are dead."""
-        return {name: w for node in self._weight_owners for name, w in node.weights().items()}
+        return self._source.weights()
 
     @functools.cached_property
     def _defaults(self) -> dict[str, Any]:
@@ -133,8 +141,8 @@ class Model:
         if not isinstance(checkpoint, Mapping):
             raise TypeError(f"load: expected one flat dict, got {type(checkpoint).__name__}.")
         arrays = {name: _as_array(checkpoint[name]) for name in self.weights if name in checkpoint}
-        if key is not None and self._weight_owners:
-            for name in sorted(adapter_names(self._weight_owners[0].graph) - arrays.keys()):
+        if key is not None:
+            for name in sorted(adapter_names(self._source) - arrays.keys()):
                 arrays[name] = _initial(name, self.weights[name], key)
         problems = weight_problems(self.weights, arrays) + unknown_weights(checkpoint, self.weights)
         if problems:

@@ -4,6 +4,8 @@ import collections
 import contextlib
 import dataclasses
 import difflib
+import functools
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, get_args
 
@@ -12,7 +14,7 @@ import numpy as np
 from pallas_ops import Implementation
 
 from .. import upward
-from ..op import Op, Weight
+from ..op import Op, Weight, pickling
 from ..op.context import Context
 from ..op.sources import Constant, Input, Parameter, free_weight
 from ..op.values import NodeError, TensorType, Value, is_string
@@ -44,6 +46,14 @@ class Node:
     tied: tuple[str, ...]
     graph: "Graph" = dataclasses.field(repr=False)
     index: int = dataclasses.field(repr=False)
+
+    def __new__(cls, *fields: Any, **named_fields: Any) -> "Node":
+        if not (fields or named_fields):  # An old pickle does this before it names a moved module.
+            raise pickle.UnpicklingError(pickling.OLD_PICKLE)
+        return object.__new__(cls)
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return Node, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     @property
     def shape(self) -> Shape | None:
@@ -109,16 +119,40 @@ class Graph:
         #: The `metadata_props` of a loaded model, which `export_onnx` writes again.
         self.metadata: dict[str, str] = {}
         self.policy = Policy()
-        self._inference = ShapeInference()
         self._types: dict[int, tuple[Any, ...]] = {}
         self._prefix = ""
         self._counts: collections.Counter[str] = collections.Counter()
         self._names: set[str] = set()
-        self._weight_owners: set[str] = set()
-        self._weight_names: set[str] = set()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(Graph()) | state)  # An older pickle has fewer attributes.
+    @functools.cached_property
+    def _inference(self) -> ShapeInference:
+        return self.parent._inference if self.parent else ShapeInference()
+
+    @functools.cached_property
+    def _weight_owners(self) -> set[str]:
+        return {node.name for node in self.nodes if node.weight_names}
+
+    @functools.cached_property
+    def _weight_names(self) -> set[str]:
+        return {name for node in self.nodes for name in node.weight_names.values()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What was recorded. Types are left out, and inferred again when they are read."""
+        return pickling.public(vars(self)) | {
+            "nodes": list(self.nodes),
+            "outputs": list(self.outputs),
+            "output_names": list(self.output_names),
+            "policy": vars(self.policy),
+            "taken_names": sorted(self._names),
+            "name_counts": dict(self._counts),
+        }
+
+    def __setstate__(self, record: dict[str, Any]) -> None:
+        record = pickling.checked(record)
+        Graph.__init__(self)
+        self._names.update(record.pop("taken_names"))
+        self._counts.update(record.pop("name_counts"))
+        vars(self).update(record, policy=Policy(**record["policy"]))
 
     # Recording
 
@@ -236,7 +270,7 @@ class Graph:
     def subgraph(self) -> "Graph":
         """A new graph for an op of this one to hold. It may use this graph's tensors."""
         body = Graph(lazy=self.lazy, origin=self.origin)
-        body.parent, body._inference, body.modules = self, self._inference, self.modules
+        body.parent, body.modules = self, self.modules
         return body
 
     def capture(self, tensor: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ try:
 except ImportError as error:
     raise ImportError('ONNX support needs an extra: pip install "pallas-ops[onnx]"') from error
 
+from ..op.pickling import publish
 from . import backend
 from .errors import OnnxError
 from .export import export_onnx
@@ -26,3 +27,4 @@ __all__ = [
     "save_onnx",
     "tensor_roles",
 ]
+publish(globals())

@@ -12,9 +12,10 @@ and `Context` what an op can ask of the run that it is part of.
 
 from jax import Array
 
-from .base import LinearMap, OnnxNode, OnnxOp, Op, Tie, Weight, nested_weights, uniform
+from .base import LinearMap, OnnxNode, OnnxOp, Op, Tie, Weight, nested_weights, normal, uniform
 from .context import Context
 from .fields import DType
+from .pickling import publish
 from .schema import Fixed, MaybeStatic, Role, ShapeOnly, Static, Statistic
 from .values import (
     STRING,
@@ -53,6 +54,8 @@ __all__ = [
     "concrete",
     "is_static",
     "nested_weights",
+    "normal",
     "to_device",
     "uniform",
 ]
+publish(globals())

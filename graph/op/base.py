@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from .. import upward
-from . import fields
+from . import fields, pickling
 from .fields import DType
 from .schema import (
     Schema,
@@ -63,13 +63,24 @@ class LinearMap(NamedTuple):
     packed: tuple[int, int] | None = None
 
 
-def uniform(bound: float) -> Initializer:
-    """Draws from `[-bound, bound)`. PyTorch's layers use `bound = fan_in ** -0.5`."""
-    return functools.partial(_uniform, bound)  # Unlike a closure, it can be pickled.
+@dataclasses.dataclass(frozen=True)
+class uniform:
+    """An initializer for `[-bound, bound)`. PyTorch's layers use `bound = fan_in ** -0.5`."""
+
+    bound: float
+
+    def __call__(self, key: Array, shape: tuple[int, ...], dtype: DType) -> Array:
+        return jax.random.uniform(key, shape, dtype, -self.bound, self.bound)
 
 
-def _uniform(bound: float, key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-    return jax.random.uniform(key, shape, dtype, -bound, bound)
+@dataclasses.dataclass(frozen=True)
+class normal:
+    """An initializer with mean 0. Unlike JAX's, which are closures, these two can be pickled."""
+
+    stddev: float
+
+    def __call__(self, key: Array, shape: tuple[int, ...], dtype: DType) -> Array:
+        return self.stddev * jax.random.normal(key, shape, dtype)
 
 
 def nested_weights(members: Mapping[str, "Op"]) -> dict[str, Weight]:
@@ -285,6 +296,18 @@ class Op:
 
     def __hash__(self) -> int:
         return hash(self._bits)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {pickling.VERSION_KEY: pickling.VERSION} | {
+            name: value
+            for name, value in vars(self).items()
+            if not isinstance(getattr(type(self), name, None), functools.cached_property)
+        }
+
+    def __setstate__(self, record: dict[str, Any]) -> None:
+        if type(self).__module__ != "graph.ops":  # A user's op may write its own state.
+            record = {pickling.VERSION_KEY: pickling.VERSION} | record
+        vars(self).update(pickling.checked(record))
 
     def __repr__(self) -> str:
         shown = [

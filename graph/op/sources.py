@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
-from .base import OnnxNode, OnnxOp, Op, Weight
+from .base import OnnxNode, OnnxOp, Op, Weight, normal
 from .context import Context
 from .fields import DType, as_dtype
 from .values import STRING, Value, canonical, is_float, is_string
@@ -51,16 +50,12 @@ def free_weight(shape: Any, dtype: Any, init: Any, trainable: bool) -> Weight:
         raise ValueError(f"shape must hold known sizes, got {shape}")
     shape = tuple(map(int, shape))
     if init is None:
-        init = _small_normal if is_float(dtype) else 0
+        init = normal(0.02) if is_float(dtype) else 0
     elif isinstance(init, str):
         raise TypeError(f"init must be a number, an array or a function, got {init!r}")
     elif not callable(init) and np.shape(init) not in ((), shape):
         raise ValueError(f"init has shape {np.shape(init)}, not {shape}")
     return Weight(shape, init, trainable and is_float(dtype), dtype)
-
-
-def _small_normal(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-    return 0.02 * jax.random.normal(key, shape, dtype)
 
 
 class Constant(OnnxOp):

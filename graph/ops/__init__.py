@@ -1,6 +1,7 @@
 """Every op class, in a folder for each family."""
 
 # ruff: noqa: F403
+from ..op.pickling import publish
 from ..op.sources import *
 from .attention import *
 from .composite import *
@@ -10,6 +11,7 @@ from .losses import *
 from .maths import *
 from .microsoft import *
 from .ml import *
+from .modes import *
 from .nn import *
 from .quantised import *
 from .spatial import *
@@ -19,3 +21,4 @@ from .training import *
 __all__ = [
     name for name, kind in sorted(vars().items()) if isinstance(kind, type) and name[0] != "_"
 ]
+publish(globals())

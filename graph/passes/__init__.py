@@ -3,6 +3,7 @@
 Each leaves its input alone, keeps every weight's name, and takes time linear in the graph's size.
 """
 
+from ..op.pickling import publish
 from .adapters import lora, merge_lora
 from .checkpointing import checkpoint
 from .conv_bn_silu import fuse_conv_bn_silu
@@ -25,3 +26,4 @@ __all__ = [
     "replace_nodes",
     "rewrite",
 ]
+publish(globals())

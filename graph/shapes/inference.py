@@ -48,15 +48,6 @@ class ShapeInference:
         self._compound_symbols: dict[str, str] = {}
         self._num_symbols = 0
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Leaves out the cache. Its keys hash ops, which may still be half unpickled by then."""
-        return vars(self) | {"_derived": {}}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_numbers" in state:  # Version 0.1 held an `itertools.count`.
-            state["_num_symbols"] = next(state.pop("_numbers"))
-        vars(self).update(state)
-
     def result_types(self, node: "Node", inputs: Types) -> tuple[Any, ...]:
         op = node.op
         if isinstance(op, Input):

@@ -53,9 +53,6 @@ class MultiHeadAttention(CountsOutputs):
         node.attributes["onnx_mask"] = True
         return super().from_onnx(node)
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"onnx_mask": True} | state)  # What a pickle without the field meant.
-
     def validate(self) -> None:
         if min(self.left_window_size, self.right_window_size) < -1:
             raise ValueError("a window size must be -1, for no limit, or 0 or more.")

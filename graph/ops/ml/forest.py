@@ -78,9 +78,6 @@ class Forest:
         """Kept, because a classifier with strings for labels runs outside the model's `jit`."""
         return jax.jit(self._scores)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_compiled"}
-
     def _scores(self, x: Array) -> Array:
         is_extreme = self.aggregate in ("MIN", "MAX")
         sign = -1 if self.aggregate == "MIN" else 1  # A minimum is the maximum of negated votes.

@@ -149,6 +149,8 @@ CASES = [
     (_indexing, IMAGES[2], ROWS),
     (_promotion, X, ROWS),
     (ops.StopGradient(), X),
+    (lambda x: ops.ByMode()(x, -x), X),
+    (ops.Assign(), X),
     (lambda x: ops.Gather(1, padding_idx=0)(x, np.int32([0, 2])), X),
     (lambda x: (ops.ReduceMean(1)(x), ops.Unsqueeze(0)(x), ops.CumSum()(x)), X),
     (lambda x: (ops.Softmax(1, flatten=True)(x), *ops.Split(1, 2)(x)), X),

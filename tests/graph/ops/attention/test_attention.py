@@ -1,7 +1,6 @@
 """Attention and rotary embeddings, as a language model calls them."""
 
 import contextlib
-import pickle
 from unittest import mock
 
 import jax
@@ -146,7 +145,7 @@ def test_a_last_axis_of_size_one_broadcasts(dtype):
     assert_same(y, attention(QUERY, KEY, VALUE, 0))
 
 
-def test_a_loaded_mask_keeps_its_meaning_and_so_does_a_released_pickle():
+def test_a_loaded_mask_keeps_its_meaning():
     source = parse(
         """g (float[2,4,5,8] q, float[2,2,5,8] k, float[2,2,5,6] v, int32[2,1,1,5] m, bool[5,1] c)
         => (y, z) { y = Attention(q, k, v, m) z = Attention(q, k, v, c) }""",
@@ -155,10 +154,6 @@ def test_a_loaded_mask_keeps_its_meaning_and_so_does_a_released_pickle():
     inputs = QUERY, KEY, VALUE, PADDING, np.ones((5, 1), bool)
     want = tuple(attention(QUERY, KEY, VALUE, x) for x in (PADDING, FUTURE[0]))
     assert_same(load_onnx(source).compile().apply({}, {}, *inputs)[0], want)
-    released = ops.MultiHeadAttention()
-    assert not pickle.loads(pickle.dumps(released)).onnx_mask
-    del vars(released)["onnx_mask"]
-    assert_same(run(pickle.loads(pickle.dumps(released)), *inputs[:4]), want[0])
 
 
 IS_REAL = np.arange(5) < np.int32([3, 4])[:, None, None, None]

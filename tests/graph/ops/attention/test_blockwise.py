@@ -1,7 +1,6 @@
 """Attention by tiles: its values, its memory, what it skips, and JAX's transformations of it."""
 
 import functools
-import pickle
 
 import jax
 import jax.numpy as jnp
@@ -221,8 +220,3 @@ def test_export_with_symbolic_sizes(tiled, shape):
     declared = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), "float32")
     exported, x = jax.export.export(jax.jit(as_function(g)))(declared), normal(2, 2, LENGTH, 8)
     assert_close(exported.call(x), as_function(g, implementation="reference")(x))
-
-
-def test_pickles_find_the_kinds_at_their_released_path():
-    for name in "FlexAttention", "LinearAttention", "MultiHeadAttention", "RotaryEmbedding":
-        assert pickle.loads(f"cgraph.ops.attention\n{name}\n.".encode()) is getattr(ops, name)

@@ -8,6 +8,7 @@ import pytest
 
 from graph import NodeError, OnnxError, load_onnx
 from graph.onnx.load.registry import kinds
+from graph.ops.microsoft.base import MicrosoftOp
 from tests.graph.ops.calls import check_gradient
 from tests.graph.ops.microsoft.cases import CASES, COS, SIN, Case, X, f, i32, scale, u8
 from tests.support.onnx_models import (
@@ -86,7 +87,7 @@ def results(op_type, *inputs, **options):
 
 
 def test_every_kind_has_a_case():
-    vendor = {kind for kind in kinds().values() if ".microsoft." in kind.__module__}
+    vendor = {kind for kind in kinds().values() if issubclass(kind, MicrosoftOp)}
     assert vendor == set(map(kind_of, ALL))
 
 
