@@ -7,12 +7,10 @@ from .core.dispatch import (
     kernel_tuning,
 )
 from .core.tuning import Tuning
-from .losses.arguments import LossOptions
-from .losses.cross_entropy import cross_entropy, cross_entropy_and_grad
-from .losses.distillation import DistillationOptions, distillation_loss, linear_distillation_loss
-from .losses.linear_cross_entropy import linear_cross_entropy
+from .losses.cross_entropy import cross_entropy, cross_entropy_and_grad, linear_cross_entropy
+from .losses.distillation import distillation_loss, linear_distillation_loss
 from .losses.log_probs import linear_log_probs, linear_token_loss, log_probs
-from .losses.objectives.interface import CrossEntropyStats
+from .losses.objectives.cross_entropy import CrossEntropyStats
 from .losses.objectives.tokens import Token
 from .masked import count_true, masked_fill, masked_scatter, masked_select, where
 from .pointwise.activations import (
@@ -63,9 +61,7 @@ from .pointwise.elementwise import elementwise
 
 __all__ = [
     "CrossEntropyStats",
-    "DistillationOptions",
     "Implementation",
-    "LossOptions",
     "Token",
     "Tuning",
     "add",

@@ -73,7 +73,7 @@ def _losses() -> Iterator[Case]:
             f"linear_cross_entropy, {dtype}, {reduction}",
             functools.partial(ops.linear_cross_entropy, reduction=reduction, chunk_size=16),
             [_normal(dtype, 40, 64), _normal(dtype, 4099, 64, scale=1 / 32), _labels(40, 4099)],
-            slack=8,  # Matrix products round their operands, and add in any order.
+            slack=8,  # Matmuls round their operands, and add in any order.
         )
 
 

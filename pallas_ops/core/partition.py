@@ -18,6 +18,7 @@ from .cache_key import keyed_by
 from .sub_axes import with_named_shardings
 
 Tree = TypeVar("Tree")
+PyTree: TypeAlias = Any  # Of arrays, with a structure that depends on the call.
 MeshAxes: TypeAlias = tuple[str, ...]
 
 

@@ -1,132 +1,186 @@
-"""Checks the arguments that the losses share."""
+"""The one reader of the losses' arguments, so that a keyword means the same in each of them."""
 
-import functools
-import math
 import numbers
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Literal, NoReturn, TypeAlias, TypedDict, get_args
+from collections.abc import Hashable
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from ..core.dispatch import Implementation, resolve
-from ..core.operands import FLOATS, INTEGERS, as_array, is_python_number
-from ..core.partition import MeshAxes, mesh_axes
-from .objectives.interface import CrossEntropy
-from .objectives.softmax import DROPPED, ELSEWHERE, Softmax
-from .row_ops import Loss
+from ..core.jax_private import is_transpose
+from ..core.operands import INTEGERS, as_array, compute_type, is_float, is_python_number
+from ..core.partition import MeshAxes, PyTree, mesh_axes
+from . import checks
+from .batch import Batch
+from .checks import Shape, Values, on_host
+from .head.matmuls import Head, Matmuls
+from .objectives.interface import Objective
+from .objectives.targets import DROPPED, ELSEWHERE
+from .row_ops import FromHeads, FromLogits, Loss, Reduction, Source
 
-Reduction: TypeAlias = Literal["mean", "sum", "none"]
-Values: TypeAlias = Array | np.ndarray  # On the host, if they can be read there.
 MAX_VOCAB = 2**31 - 2**16  # Columns are int32, and a tile may reach past the last one.
-POSITIVE = "a finite number above 0", lambda x: 0 < x < math.inf
 
 
-class LossOptions(TypedDict, total=False):
-    """The keyword options of every loss. `cross_entropy` explains them."""
-
-    ignore_index: int | None
-    loss_start: ArrayLike | None
-    loss_end: ArrayLike | None
-    token_weights: ArrayLike | None
-    class_weights: ArrayLike | None
-    label_smoothing: float
-    z_loss: float
-    logit_scale: float
-    softcap: float | None
-    vocab_axis_name: Hashable | None
-    implementation: Implementation | None
+def read_logits(op: str, logits: ArrayLike, name: str = "logits") -> FromLogits:
+    return FromLogits((checks.floats(op, name, logits, "classes"),))
 
 
-def float_operand(op: str, name: str, value: ArrayLike, last_axis: str | None = None) -> Array:
-    """`value` as a JAX array of floats, with an axis for `last_axis` if that is given."""
-    array = jnp.asarray(as_array(op, name, value, FLOATS))
-    if last_axis and not array.ndim:
-        raise ValueError(f"{op}: {name} has shape (), but needs a last axis for the {last_axis}.")
-    return array
+def read_head(
+    op: str,
+    head: Head[ArrayLike],
+    compute_dtype: DTypeLike | None,
+    logits_dtype: DTypeLike | None,
+    precision: lax.PrecisionLike,
+    chunk_size: int | None,
+    wide_logits: bool = True,
+    prefix: str = "",
+) -> FromHeads:
+    """The head, with its weight in the order of memory. `prefix` starts the operands' names.
+
+    With `wide_logits`, they are float32 or wider by default. Rounding them to a half type averages
+    out of a sum over rows, but not out of one row's result, or of a difference between models.
+    """
+    hidden = checks.floats(op, f"{prefix}hidden", head.hidden, "features")
+    weight = checks.floats(op, f"{prefix}weight", head.weight)
+    bias = None if head.bias is None else checks.floats(op, f"{prefix}bias", head.bias)
+    if weight.shape[1:] != hidden.shape[-1:]:
+        raise ValueError(
+            f"{op}: {prefix}weight has shape {weight.shape}, but {prefix}hidden {hidden.shape} "
+            f"needs (V, {hidden.shape[-1]}). Pass a Flax kernel as kernel.T."
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(
+            f"{op}: {prefix}bias has shape {bias.shape}, but {prefix}weight {weight.shape} needs "
+            f"{weight.shape[:1]}."
+        )
+    try:
+        jax.eval_shape(lambda: jnp.dot(jnp.ones(1), jnp.ones(1), precision=precision))
+    except ValueError as error:
+        raise ValueError(f"{op}: precision is {precision!r}. {error}") from None
+    if chunk_size is not None and not (isinstance(chunk_size, numbers.Integral) and chunk_size > 0):
+        raise ValueError(f"{op}: chunk_size is {chunk_size!r}, but must be a positive int.")
+    computed = checks.float_dtype(op, "compute_dtype", compute_dtype, hidden.dtype)
+    default = compute_type(computed) if wide_logits else computed
+    held = checks.float_dtype(op, "logits_dtype", logits_dtype, default)
+    matmuls = Matmuls(computed, held, precision, "vh")
+    if is_transpose(head.weight):
+        weight, matmuls = weight.T, matmuls.transposed()
+    return FromHeads((Head(hidden, weight, bias),), (matmuls,), chunk_size and int(chunk_size))
 
 
-def scalar_operand(op: str, name: str, value: ArrayLike | None, dtype: Any) -> Array | None:
-    """`value`, which may be traced, as one number of `dtype`."""
-    if value is None:
-        return None
-    if (array := as_array(op, name, value)).shape:
-        raise ValueError(f"{op}: {name} must be a real scalar, but is {array.dtype}{array.shape}.")
-    return jnp.asarray(array.astype(dtype))
+def read_labels(
+    op: str, labels: ArrayLike, source: Source, *, allow_k: bool = False, allow_soft: bool = False
+) -> Values:
+    """An integer for each row, or where allowed K of them, or floats of the logits' shape."""
+    shape, labels = source.array.shape, as_array(op, "labels", labels)
+    if allow_soft and is_float(jnp.result_type(labels)) and np.shape(labels) == shape:
+        return jnp.asarray(labels)
+    codes = on_host(as_array(op, "labels", labels, INTEGERS))
+    if codes.shape != shape[:-1] and not (allow_k and codes.shape[:-1] == shape[:-1]):
+        raise ValueError(
+            f"{op}: labels has shape {codes.shape}, but {source.name} {shape} needs {shape[:-1]}"
+            f"{', or that and an axis of K labels' if allow_k else ''}."
+        )
+    return codes
 
 
-def constant(op: str, name: str, value: Any, wanted: str, is_valid: Callable[..., Any]) -> float:
-    """An option that is fixed at trace time."""
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"{op}: {name} must be a constant, but is traced.")
-    if (array := as_array(op, name, value)).shape or not is_valid(float(array)):
-        raise ValueError(f"{op}: {name} is {value!r}, but must be {wanted}.")
-    return float(array)
+def read_arguments(
+    op: str,
+    objective: Objective[PyTree],
+    source: Source,
+    labels: Values | None,
+    *,
+    mask: ArrayLike | None = None,
+    ignore_index: int | None = -100,
+    temperature: ArrayLike = 1.0,
+    loss_start: ArrayLike | None = None,
+    loss_end: ArrayLike | None = None,
+    token_weights: ArrayLike | None = None,
+    class_weights: ArrayLike | None = None,
+    label_weight: ArrayLike | None = None,
+    reduction: Reduction = "none",
+    denominator: ArrayLike | None = None,
+    vocab_axis_name: Hashable | None = None,
+    implementation: Implementation | None = None,
+) -> tuple[Loss, Batch]:
+    """The static and the traced part of a call. `labels` come from `read_labels`.
 
-
-def check_reduction(op: str, reduction: Reduction, denominator: ArrayLike | None) -> None:
+    A bad value in a kept row is an error if it can be seen now, and else makes that row NaN.
+    """
     if reduction not in get_args(Reduction):
         raise ValueError(f'{op}: reduction is {reduction!r}, but must be "mean", "sum" or "none".')
     if denominator is not None and reduction != "mean":
         raise ValueError(f'{op}: denominator needs reduction="mean", but that is {reduction!r}.')
+    loss = Loss(objective, reduction, resolve(op, implementation), _axis_name(op, vocab_axis_name))
+    if not 1 <= (vocab := source.vocab * lax.axis_size(loss.axis_name)) <= MAX_VOCAB:
+        raise ValueError(f"{op}: there are {vocab} classes, but must be 1 to {MAX_VOCAB}.")
+    rows, dtype = source.array.shape[:-1], source.dtype
+    is_own_mean = reduction == "mean" and denominator is None  # It divides by its weights' sum.
 
-
-def divide(total: Array, denominator: Array) -> Array:
-    """`total / denominator`, or 0, with a gradient of 0, where the denominator is 0."""
-    empty = denominator == 0
-    return jnp.where(empty, 0, total / jnp.where(empty, 1, denominator))
-
-
-def reduce_rows(losses: Array, reduction: Reduction, denominator: Array) -> Array:
-    if reduction == "none":
-        return losses
-    return losses.sum() if reduction == "sum" else divide(losses.sum(), denominator)
-
-
-def read_by_row(op: str, name: str, value: Any, rows: tuple[int, ...]) -> Any:
-    """A scalar, or an array with an entry a row. On the host, if it can be read there."""
-    array = on_host(as_array(op, name, value))
-    check_broadcasts(op, name, array.shape, rows)
-    is_traced = isinstance(array, jax.Array) or any(map(jax.export.is_symbolic_dim, rows))
-    return (jnp if is_traced else np).broadcast_to(array, rows)
-
-
-def read_mask(op: str, mask: ArrayLike | None, rows: tuple[int, ...]) -> Any:
-    """Whether each row is kept."""
-    return read_by_row(op, "mask", True if mask is None else mask, rows).astype(bool)
-
-
-def read_temperature(
-    op: str, temperature: ArrayLike, rows: tuple[int, ...], dtype: Any, kept: Any = True
-) -> Array | None:
-    """Each row's temperature, or None for a constant 1. Only those of `kept` rows are checked."""
-    if is_python_number(temperature) and temperature == 1:
-        return None
-    array = read_by_row(op, "temperature", temperature, rows)
-    if not isinstance(array, jax.Array) and not isinstance(kept, jax.Array):
-        if (wrong := kept & ~((array > 0) & (array < np.inf))).any():
+    probabilities = None
+    if labels is not None and is_float(labels.dtype):
+        if ignore_index not in (None, -100):
             raise ValueError(
-                f"{op}: temperature holds {array[wrong][0]}, but must be {POSITIVE[0]}."
+                f"{op}: ignore_index needs integer labels. To drop a row of probabilities, mask it "
+                "or give it a token weight of 0."
             )
-    elif np.ndim(temperature) == 0 and not isinstance(temperature, jax.core.Tracer):
-        constant(op, "temperature", temperature, *POSITIVE)
-    return jnp.asarray(array, dtype)
+        labels, probabilities = None, jnp.asarray(labels)
+    if labels is None:
+        labels, ignore_index = checks.by_row(op, "labels", 0, rows), None
+    has_k = labels.ndim > len(rows)
+    kept = _not_ignored(op, labels, ignore_index)
+    if mask is not None:
+        unmasked = checks.by_row(op, "mask", mask, rows).astype(bool)
+        kept = kept & (unmasked[..., None] if has_k else unmasked)
+
+    labelled, faults = kept, []  # Rows with a bad value that is traced.
+    for name, given in ("loss_start", loss_start), ("loss_end", loss_end):
+        if given is not None:
+            bound = _window_bound(op, name, given, rows)
+            is_past = _positions(rows) >= bound
+            kept = kept & (is_past if name == "loss_start" else ~is_past)
+            if isinstance(bound, Array):
+                faults.append(labelled & (bound < 0))
+
+    weights, counted = None, kept.any(axis=-1) if has_k else kept
+    if token_weights is not None:
+        weights = on_host(as_array(op, "token_weights", token_weights))
+        checks.broadcasts(op, "token_weights", weights.shape, rows)
+        weights = _with_rank(weights, len(rows)).astype(dtype)
+        if is_own_mean and isinstance(weights, Array):
+            faults.append(kept & (weights < 0))
+        elif is_own_mean:
+            known = np.where(isinstance(kept, Array) or kept, weights, 0)
+            checks.mean_weights(op, "token_weights", known)
+        counted = kept & (weights != 0)
+        kept = kept & ((weights != 0) | _in_range(labels, vocab))
+    columns = _columns(op, labels, kept, vocab)
+    for fault in faults:
+        columns = jnp.where(fault, ELSEWHERE, columns)
+
+    table = None
+    if class_weights is not None:
+        table = on_host(as_array(op, "class_weights", class_weights)).astype(dtype)
+        if table.shape not in ((source.vocab,), (vocab,)):
+            raise ValueError(f"{op}: class_weights has shape {table.shape}, but needs ({vocab},).")
+        if is_own_mean and probabilities is None:
+            checks.mean_weights(op, "class_weights", table)
+            table = jnp.where(table < 0, jnp.nan, table)
+    if label_weight is not None:
+        label_weight = checks.by_row(op, "label_weight", label_weight, rows)
+    if denominator is not None:
+        denominator = checks.scalar(op, "denominator", denominator, dtype)
+
+    factors = _temperature(op, temperature, rows, counted), weights, label_weight, table
+    arrays = [None if x is None else jnp.asarray(x, dtype) for x in factors]
+    return loss, Batch._make((columns, *arrays, probabilities, denominator, (), ()))
 
 
-def inverse_temperature(temperature: Array) -> Array:
-    """NaN for one that `read_temperature` would refuse, had it not been traced."""
-    return 1 / jnp.where((temperature > 0) & (temperature < jnp.inf), temperature, jnp.nan)
-
-
-def read_softcap(op: str, softcap: Any, name: str = "softcap") -> float | None:
-    return None if softcap is None else constant(op, name, softcap, *POSITIVE)
-
-
-def read_axis_name(op: str, axis_name: Hashable | None) -> MeshAxes:
+def _axis_name(op: str, axis_name: Hashable | None) -> MeshAxes:
     try:
         lax.axis_size(mesh_axes(axis_name))
     except NameError:
@@ -136,88 +190,7 @@ def read_axis_name(op: str, axis_name: Hashable | None) -> MeshAxes:
     return mesh_axes(axis_name)
 
 
-def check_names(op: str, options: Mapping[str, Any], schema: type) -> None:
-    if unknown := options.keys() - schema.__annotations__.keys():
-        raise TypeError(
-            f"{op}: there is no option {', '.join(sorted(unknown))}. The options are "
-            f"{', '.join(schema.__annotations__)}."
-        )
-
-
-def read_loss(op: str, options: LossOptions, *, stats: bool) -> Loss:
-    check_names(op, options, LossOptions)
-
-    def number(name: str, default: float, *rule: Any) -> float:
-        return constant(op, name, options.get(name, default), *rule)
-
-    smoothing = number("label_smoothing", 0, "from 0 to 1", lambda x: 0 <= x <= 1)
-    z_loss = number("z_loss", 0, "a finite number, 0 or more", lambda x: 0 <= x < math.inf)
-    softmax = Softmax(
-        logit_scale=number("logit_scale", 1, *POSITIVE),
-        softcap=read_softcap(op, options.get("softcap")),
-        smoothing=bool(smoothing),
-        entropy=bool(stats),
-        argmax=bool(stats),
-    )
-    return Loss(
-        CrossEntropy(softmax, smoothing, z_loss),
-        resolve(op, options.get("implementation")),
-        read_axis_name(op, options.get("vocab_axis_name")),
-    )
-
-
-def read_labels(op: str, labels: ArrayLike, name: str, shape: tuple[int, ...]) -> Any:
-    """A label for each row of the operand that has this name and shape."""
-    codes = on_host(as_array(op, "labels", labels, INTEGERS))
-    if codes.shape != shape[:-1]:
-        raise ValueError(
-            f"{op}: labels has shape {codes.shape}, but {name} {shape} needs {shape[:-1]}."
-        )
-    return codes
-
-
-def whole_vocabulary(op: str, vocab: int, axis_name: MeshAxes) -> int:
-    if not 1 <= (whole := vocab * lax.axis_size(axis_name)) <= MAX_VOCAB:
-        raise ValueError(f"{op}: there are {whole} classes, but must be 1 to {MAX_VOCAB}.")
-    return whole
-
-
-def in_range(labels: Values, vocab: int) -> Values:
-    largest = min(vocab - 1, jnp.iinfo(labels.dtype).max)
-    return (labels >= 0) & (labels <= labels.dtype.type(largest))
-
-
-def read_columns(op: str, labels: Any, kept: Any, vocab: int) -> Array:
-    """Labels as int32 columns, DROPPED, or ELSEWHERE if out of range and not known to be."""
-    valid = in_range(labels, vocab)
-    if not isinstance(wrong := kept & ~valid, jax.Array) and wrong.any():
-        where = tuple(map(int, np.argwhere(wrong)[0]))
-        raise ValueError(
-            f"{op}: labels holds {labels[where]} at {where}, but a kept label must be in "
-            f"[0, {vocab}). To drop a row, give it the label ignore_index (-100)."
-        )
-    xp = jnp if isinstance(wrong, jax.Array) else np
-    columns = xp.where(valid, labels.astype(np.int32), np.int32(ELSEWHERE))
-    return jnp.asarray(xp.where(kept, columns, np.int32(DROPPED)))
-
-
-def like_rows(source: Array, tree: Any) -> Any:
-    """Under explicit axes, splits arrays with an entry a row as the rows of `source` are."""
-    shardings = [jax.typeof(x).sharding for x in jax.tree.leaves((source, tree))]
-    if (mesh := next((x.mesh for x in shardings if x.mesh.explicit_axes), None)) is None:
-        return tree
-    rows = PartitionSpec(*shardings[0].spec[: source.ndim - 1])
-    return jax.reshard(tree, NamedSharding(mesh, rows))
-
-
-def on_host(array: Any) -> Any:
-    """A NumPy array if the values can be read now, so that they can be checked."""
-    if isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", True):
-        return array
-    return np.asarray(array)
-
-
-def not_ignored(op: str, labels: Any, ignore_index: int | None) -> Any:
+def _not_ignored(op: str, labels: Values, ignore_index: int | None) -> Values:
     if not isinstance(ignore_index, numbers.Integral | None):
         raise TypeError(f"{op}: ignore_index is {ignore_index!r}, but must be an int or None.")
     limits = jnp.iinfo(labels.dtype)
@@ -226,23 +199,62 @@ def not_ignored(op: str, labels: Any, ignore_index: int | None) -> Any:
     return labels != labels.dtype.type(ignore_index)
 
 
-def check_broadcasts(op: str, name: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
-    """Requires a scalar, or all the axes: with fewer, it is ambiguous which are meant."""
-    pairs = zip(shape, wanted, strict=False)
-    if len(shape) not in (0, len(wanted)) or any(size not in (1, full) for size, full in pairs):
-        hint = " Give it an axis of size 1 wherever it repeats." if len(shape) < len(wanted) else ""
-        raise ValueError(f"{op}: {name} has shape {shape}, but this call needs {wanted}.{hint}")
+def _in_range(labels: Values, vocab: int) -> Values:
+    largest = min(vocab - 1, jnp.iinfo(labels.dtype).max)
+    return (labels >= 0) & (labels <= labels.dtype.type(largest))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def without_gradient(op: str, name: str, value: Array) -> Array:
-    """`value`, which it is an error to differentiate."""
-    return value
+def _columns(op: str, labels: Values, kept: Values, vocab: int) -> Array:
+    """Labels as int32 columns, DROPPED, or ELSEWHERE if out of range and not known to be."""
+    valid = _in_range(labels, vocab)
+    if not isinstance(wrong := kept & ~valid, Array) and wrong.any():
+        where = tuple(map(int, np.argwhere(wrong)[0]))
+        raise ValueError(
+            f"{op}: labels holds {labels[where]} at {where}, but a kept label must be in "
+            f"[0, {vocab}). To drop a row, give it the label ignore_index (-100)."
+        )
+    xp = jnp if isinstance(wrong, Array) else np
+    columns = xp.where(valid, labels.astype(np.int32), np.int32(ELSEWHERE))
+    return jnp.asarray(xp.where(kept, columns, np.int32(DROPPED)))
 
 
-@without_gradient.defjvp
-def _refuse_gradient(op: str, name: str, *_: object) -> NoReturn:
-    raise TypeError(
-        f"{op}: {name} is being differentiated, but has no gradient. If that is meant, pass it "
-        "through jax.lax.stop_gradient."
-    )
+def _temperature(
+    op: str, temperature: ArrayLike, rows: Shape, kept: Values | np.bool_
+) -> Values | None:
+    """Each row's temperature, or None for a constant 1. Only those of `kept` rows are checked."""
+    if is_python_number(temperature) and temperature == 1:
+        return None
+    array = checks.by_row(op, "temperature", temperature, rows)
+    if not isinstance(array, Array) and not isinstance(kept, Array):
+        if (wrong := kept & ~((array > 0) & (array < np.inf))).any():
+            raise ValueError(
+                f"{op}: temperature holds {array[wrong][0]}, but must be {checks.POSITIVE[0]}."
+            )
+    elif np.ndim(temperature) == 0 and not isinstance(temperature, jax.core.Tracer):
+        checks.constant(op, "temperature", temperature, checks.POSITIVE)
+    return array
+
+
+def _window_bound(op: str, name: str, value: ArrayLike, rows: Shape) -> Values:
+    """One end of the window, as int32 of the labels' rank. A traced negative one is -1."""
+    bound = on_host(as_array(op, name, value, INTEGERS))
+    if not rows:
+        raise ValueError(f"{op}: {name} needs labels with a sequence axis, but they are a scalar.")
+    checks.broadcasts(op, name, bound.shape, rows[:-1])
+    if not isinstance(bound, Array) and (bound < 0).any():
+        raise ValueError(
+            f"{op}: {name} {'holds' if bound.ndim else 'is'} {bound.min()}, but positions count "
+            "from the start of a sequence. To count from its end, add its length."
+        )
+    largest = bound.dtype.type(min(jnp.iinfo(np.int32).max, jnp.iinfo(bound.dtype).max))
+    narrow = bound.clip(0, largest).astype(np.int32) - (bound < 0).astype(np.int32)
+    return _with_rank(narrow[..., None], len(rows))
+
+
+def _positions(rows: Shape) -> Values:
+    xp = jnp if jax.export.is_symbolic_dim(rows[-1]) else np
+    return _with_rank(xp.arange(rows[-1], dtype=np.int32), len(rows))
+
+
+def _with_rank(array: Values, rank: int) -> Values:
+    return array.reshape((1,) * (rank - array.ndim) + array.shape)

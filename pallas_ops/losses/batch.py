@@ -1,190 +1,141 @@
-"""Reduces a cross-entropy's labels, window and weights to a label and weights a row."""
+"""A loss's checked arguments, and how they become `Targets` inside `jit`."""
 
 import functools
-from typing import NamedTuple, cast
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
-from jax.sharding import NamedSharding
-from jax.typing import ArrayLike, DTypeLike
+from jax.sharding import NamedSharding, PartitionSpec
 
-from ..core.operands import INTEGERS, as_array
-from ..core.partition import MeshAxes, sharded_as, vary_over, varying_axes
-from .arguments import (
-    LossOptions,
-    Values,
-    check_broadcasts,
-    in_range,
-    like_rows,
-    not_ignored,
-    on_host,
-    read_columns,
-    read_labels,
-    whole_vocabulary,
-    without_gradient,
-)
-from .head.loops import Head
-from .objectives.interface import CrossEntropy, RowWeights, Targets
-from .objectives.softmax import DROPPED, ELSEWHERE
-from .objectives.softmax_objective import fill_dropped, first_class, own_columns
-from .row_ops import Loss
+from ..core.partition import MeshAxes, PyTree, Tree, sharded_as, vary_over, varying_axes
+from .checks import without_gradient
+from .objectives.cross_entropy import CrossEntropy
+from .objectives.targets import DROPPED, ELSEWHERE, Targets, fill_dropped, first_class, local_labels
+from .row_ops import FromHeads, Loss, Source
 
 
 class Batch(NamedTuple):
-    """The traced arguments of a cross-entropy, once they are checked."""
+    """The traced arguments of any loss, other than its logits, once they are checked."""
 
-    labels: Array  # As in `Targets`, but a row of weight 0 is not yet dropped.
+    labels: Array  # As in `Targets`, maybe with an axis of K. A weight of 0 has dropped none yet.
+    temperature: Array | None
     token_weights: Array | None  # Of the labels' rank.
+    label_weights: Array | None
     class_weights: Array | None
-    probabilities: Array | None = None  # Soft labels.
+    probabilities: Array | None  # Soft labels.
+    denominator: Array | None
+    extras: PyTree = ()
+    shared: Sequence[Array] = ()
 
 
-def read_batch(
-    loss: Loss,
-    options: LossOptions,
-    labels: ArrayLike,
-    probabilities: Array | None = None,
-    *,
-    source: tuple[str, tuple[int, ...]],
-    vocab: int,
-    dtype: DTypeLike,
-    is_own_mean: bool,
-) -> Batch:
-    """`source` is the name and shape of the operand that has a row for each label.
-
-    `is_own_mean` is whether the loss is divided by the sum of its weights.
-    """
-    op = loss.backend.op
-    codes = read_labels(op, labels, *source)
-    whole_vocab = whole_vocabulary(op, vocab, loss.axis_name)
-    labelled = not_ignored(op, codes, options.get("ignore_index", -100))
-    kept, faults = labelled, []  # Rows with a bad value that is traced, and so becomes NaN.
-    for name in "loss_start", "loss_end":
-        if (given := options.get(name)) is not None:
-            bound = _read_bound(op, name, given, codes.shape)
-            is_past = _positions(codes.shape) >= bound
-            kept = kept & (is_past if name == "loss_start" else ~is_past)
-            if isinstance(bound, Array):
-                faults.append(labelled & (bound < 0))
-
-    weights = None
-    if (given := options.get("token_weights")) is not None:
-        weights = on_host(as_array(op, "token_weights", given))
-        check_broadcasts(op, "token_weights", weights.shape, codes.shape)
-        weights = _with_rank(weights, codes.ndim).astype(dtype)
-        if is_own_mean and isinstance(weights, Array):
-            faults.append(kept & (weights < 0))
-        elif is_own_mean:
-            _check_sign(op, "token_weights", np.where(isinstance(kept, Array) or kept, weights, 0))
-        kept = kept & ((weights != 0) | in_range(codes, whole_vocab))
-        weights = jnp.asarray(weights)
-    columns = read_columns(op, codes, kept, whole_vocab)
-
-    table = None
-    if (given := options.get("class_weights")) is not None:
-        table = on_host(as_array(op, "class_weights", given)).astype(dtype)
-        if table.shape not in ((vocab,), (whole_vocab,)):
-            raise ValueError(
-                f"{op}: class_weights has shape {table.shape}, but needs ({whole_vocab},)."
-            )
-        if is_own_mean and probabilities is None:
-            _check_sign(op, "class_weights", table)
-            table = jnp.where(table < 0, jnp.nan, table)
-        table = jnp.asarray(table)
-    for fault in faults:
-        columns = jnp.where(fault, ELSEWHERE, columns)
-    return Batch(columns, weights, table, probabilities)
+def divide(total: Array, denominator: Array) -> Array:
+    """`total / denominator`, or 0, with a gradient of 0, where the denominator is 0."""
+    empty = denominator == 0
+    return jnp.where(empty, 0, total / jnp.where(empty, 1, denominator))
 
 
-def _check_sign(op: str, name: str, weights: Values) -> None:
-    if not isinstance(weights, Array) and (weights < 0).any():
-        raise ValueError(
-            f"{op}: {name} holds {weights[weights < 0][0]:g}, but a mean divides by the sum of its "
-            "weights, so none may be negative. For signed weights, such as advantages, pass a "
-            'denominator or reduction="sum".'
-        )
+def to_targets(loss: Loss, source: Source, batch: Batch) -> tuple[Targets, Array]:
+    """The targets for the rows of `source`, and the denominator of their mean."""
+    given = jnp.asarray(1 if batch.token_weights is None else batch.token_weights, source.dtype)
+    given = jnp.broadcast_to(given, source.array.shape[:-1])
+    labels, given, temperature, label_weights, extras = _like_rows(
+        source.array, (batch.labels, given, batch.temperature, batch.label_weights, batch.extras)
+    )
+    k_labels = None
+    if labels.ndim > given.ndim:
+        k_labels = labels
+        labels = jnp.where((labels == DROPPED).all(axis=-1), jnp.int32(DROPPED), ELSEWHERE)
+    if batch.token_weights is not None:
+        peaks = _peaks(source, batch.probabilities, temperature)
+        labels = jnp.where(_needed_rows(loss.axis_name, given, peaks), labels, DROPPED)
+    temperature, label_weights = fill_dropped(labels, (temperature, label_weights), 1)
+    is_bad = labels == ELSEWHERE
+    weights = fill_dropped(labels, jnp.where(is_bad, jnp.nan, given), 0)
+    targets = Targets(
+        labels,
+        weights if loss.objective.is_weighted else None,
+        None if temperature is None else _inverse(temperature),
+        label_weights,
+        k_labels,
+        extras,
+        shared=batch.shared,
+    )
+    if batch.probabilities is not None:
+        targets = targets._replace(class_weights=_soft_labels(loss, source, batch))
+    elif batch.class_weights is not None:
+        table = _own_classes(batch.class_weights, source.vocab, loss.axis_name)
+        if _smoothing(loss):
+            name = "with label_smoothing, class_weights"
+            targets = targets._replace(class_weights=without_gradient(loss.backend.op, name, table))
+        targets = targets._replace(label_weights=(found := _look_up(table, labels, loss.axis_name)))
+        weights = fill_dropped(labels, given, 0) * found
+    if batch.token_weights is None and targets.label_weights is label_weights:
+        return targets, (labels != DROPPED).sum().astype(source.dtype)  # Needs no array of ones.
+    # A bad row counts as 1, so that its NaN is not lost in a count of 0.
+    return targets, jnp.where(is_bad, 1, weights).sum()
 
 
-def _read_bound(op: str, name: str, value: object, shape: tuple[int, ...]) -> Values:
-    """One end of the window, as int32 of the labels' rank. A traced negative one is -1."""
-    bound = on_host(as_array(op, name, value, INTEGERS))
-    if not shape:
-        raise ValueError(f"{op}: {name} needs labels with a sequence axis, but they are a scalar.")
-    check_broadcasts(op, name, bound.shape, shape[:-1])
-    if not isinstance(bound, Array) and (bound < 0).any():
-        raise ValueError(
-            f"{op}: {name} {'holds' if bound.ndim else 'is'} {bound.min()}, but positions count "
-            "from the start of a sequence. To count from its end, add its length."
-        )
-    largest = bound.dtype.type(min(jnp.iinfo(np.int32).max, jnp.iinfo(bound.dtype).max))
-    narrow = bound.clip(0, largest).astype(np.int32) - (bound < 0).astype(np.int32)
-    return _with_rank(narrow[..., None], len(shape))
+def _like_rows(source: Array, tree: Tree) -> Tree:
+    """Under explicit axes, splits arrays with an entry a row as the rows of `source` are."""
+    shardings = [jax.typeof(x).sharding for x in jax.tree.leaves((source, tree))]
+    if (mesh := next((x.mesh for x in shardings if x.mesh.explicit_axes), None)) is None:
+        return tree
+    rows = PartitionSpec(*shardings[0].spec[: source.ndim - 1])
+    return jax.reshard(tree, NamedSharding(mesh, rows))
 
 
-def _positions(shape: tuple[int, ...]) -> Values:
-    xp = jnp if jax.export.is_symbolic_dim(shape[-1]) else np
-    return _with_rank(xp.arange(shape[-1], dtype=np.int32), len(shape))
+def _inverse(temperature: Array) -> Array:
+    """NaN for one that would have been refused, had it not been traced."""
+    return 1 / jnp.where((temperature > 0) & (temperature < jnp.inf), temperature, jnp.nan)
 
 
-def _with_rank(array: Values, rank: int) -> Values:
-    return array.reshape((1,) * (rank - array.ndim) + array.shape)
+def _smoothing(loss: Loss) -> float:
+    return loss.objective.label_smoothing if isinstance(loss.objective, CrossEntropy) else 0.0
 
 
-def own_classes(class_weights: Array, vocab: int, axis_name: MeshAxes) -> Array:
+def _own_classes(class_weights: Array, vocab: int, axis_name: MeshAxes) -> Array:
     """The weights of this device's `vocab` classes."""
     if class_weights.size == vocab:
         return class_weights
     return lax.dynamic_slice_in_dim(class_weights, first_class(vocab, axis_name), vocab)
 
 
-def to_targets(
-    loss: Loss, batch: Batch, source: Array | Head, vocab: int, dtype: DTypeLike
-) -> tuple[Targets, Array]:
-    """The targets for the rows of `source`, and the denominator of their mean."""
-    by_row = source.hidden if isinstance(source, Head) else source
-    given = 1 if batch.token_weights is None else batch.token_weights
-    given = jnp.broadcast_to(jnp.asarray(given, dtype), batch.labels.shape)
-    labels, given = like_rows(by_row, (batch.labels, given))
-    if batch.token_weights is not None:
-        is_needed = _needed_rows(loss.axis_name, given, _peaks(source, batch.probabilities, dtype))
-        labels = jnp.where(is_needed, labels, DROPPED)
-    is_bad = labels == ELSEWHERE
-    token = fill_dropped(labels, jnp.where(is_bad, jnp.nan, given), 0)
-
-    def count(shares: Array) -> Array:
-        """A bad row counts as 1, so that its NaN is not lost in a count of 0."""
-        return jnp.where(is_bad, 1, shares).sum()
-
-    if batch.class_weights is None and batch.token_weights is None:  # Needs no array of ones.
-        return Targets(labels, RowWeights(token)), (labels != DROPPED).sum().astype(dtype)
-    if batch.class_weights is None:
-        return Targets(labels, RowWeights(token)), count(token)
-    table, by_class = own_classes(batch.class_weights, vocab, loss.axis_name), None
-    if cast(CrossEntropy, loss.objective).softmax.smoothing:
-        by_class = without_gradient(loss.backend.op, "with label_smoothing, class_weights", table)
-    columns = own_columns(labels, first_class(vocab, loss.axis_name), vocab)
+def _look_up(table: Array, labels: Array, axis_name: MeshAxes) -> Array:
+    """Each label's class weight, from whichever device has its class."""
+    columns = local_labels(labels, first_class(table.size, axis_name), table.size)
     rows, classes = jax.typeof(columns).sharding, jax.typeof(table).sharding
     mesh = classes.mesh if rows.mesh.empty else rows.mesh
     sharding = NamedSharding(mesh, rows.spec) if mesh.explicit_axes else None
     found = jnp.where(columns >= 0, table.at[columns].get(mode="clip", out_sharding=sharding), 0)
-    found = lax.psum(found, loss.axis_name)
-    return Targets(labels, RowWeights(token, found), by_class), count(
-        fill_dropped(labels, given, 0) * found
-    )
+    return lax.psum(found, axis_name)
 
 
-def _peaks(source: Array | Head, probabilities: Array | None, dtype: DTypeLike) -> Array:
+def _soft_labels(loss: Loss, source: Source, batch: Batch) -> Array:
+    """The probabilities, smoothed and times the class weights."""
+    assert batch.probabilities is not None
+    logits, dtype = source.array, source.dtype
+    weights = sharded_as(logits, batch.probabilities)
+    if smoothing := _smoothing(loss):
+        present = (logits != -jnp.inf).astype(dtype)
+        classes = lax.psum(present.sum(axis=-1, keepdims=True), loss.axis_name)
+        weights = (1 - smoothing) * weights.astype(dtype) + smoothing * divide(present, classes)
+    if batch.class_weights is None:
+        return weights
+    table = _own_classes(batch.class_weights, source.vocab, loss.axis_name)
+    return weights.astype(dtype) * sharded_as(logits, jnp.broadcast_to(table, logits.shape))
+
+
+def _peaks(source: Source, probabilities: Array | None, temperature: Array | None) -> Array:
     """A number for each row, which is finite if the row can have a loss."""
-    source, probabilities = lax.stop_gradient((source, probabilities))
-    if isinstance(source, Head):
-        return abs(source.hidden).max(axis=-1, initial=0).astype(dtype)
-    peaks = source.max(axis=-1).astype(dtype)
-    if probabilities is None:
-        return peaks
-    return peaks + abs(sharded_as(source, probabilities)).max(axis=-1).astype(dtype)
+    x, probabilities, temperature = lax.stop_gradient((source.array, probabilities, temperature))
+    is_hidden = isinstance(source, FromHeads)
+    peaks = (abs(x).max(axis=-1, initial=0) if is_hidden else x.max(axis=-1)).astype(source.dtype)
+    if probabilities is not None:
+        peaks += abs(sharded_as(x, probabilities)).max(axis=-1).astype(source.dtype)
+    return peaks if temperature is None else peaks + _inverse(temperature)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

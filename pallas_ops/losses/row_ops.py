@@ -1,123 +1,166 @@
-"""The two sources of logits, an array or a head, each with the three passes of a loss.
-
-These are the row-wise ops: they take whole arrays, under any sharding and `vmap`.
-"""
+"""The passes of a loss as `RowOp`s, under any sharding and `vmap`, from logits or from a head."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ..core.dispatch import Backend
-from ..core.partition import MeshAxes, Shard
+from ..core.operands import compute_type
+from ..core.partition import MeshAxes, PyTree, Shard
 from ..core.rowwise import RowOp
-from .head.loops import Head, Loop, Products
-from .objectives.interface import Objective, Targets
-from .objectives.softmax_objective import first_class
+from .head.loops import Heads, Loop
+from .head.matmuls import DTypes, Gradients, Head, Matmuls
+from .objectives.interface import Objective
+from .objectives.targets import Targets, first_class
+
+Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 
 class Loss(NamedTuple):
     """The static part of a call."""
 
-    objective: Objective
+    objective: Objective[PyTree]
+    reduction: Reduction
     backend: Backend
     axis_name: MeshAxes  # The axes of the caller's `shard_map` that split the vocabulary.
 
-    def run(self, function: Callable[..., Any], dims: Any, results: Any, *operands: Any) -> Any:
-        """`function(backend, inputs, targets, *by_row, shard)` on each device."""
+    def run(
+        self, function: Callable[..., PyTree], dims: PyTree, results: PyTree, *operands: PyTree
+    ) -> PyTree:
+        """`function(backend, shard, models, targets, *by_row)` on each device."""
 
-        def local(backend: Backend, *operands: Any, shard: Shard) -> Any:
+        def local(backend: Backend, *operands: PyTree, shard: Shard) -> PyTree:
             shard = shard._replace(axis_name=self.axis_name + shard.axis_name)
-            return function(backend, *operands, shard)
+            return function(backend, shard, *operands)
 
         _, targets, *by_row = operands
-        by_class = jax.tree.map(lambda x: "v" if x.ndim == 1 else "nv", targets.by_class)
-        op = RowOp(local, (dims, Targets("n", "n", by_class, ""), *["n"] * len(by_row)), results)
+        by_class = jax.tree.map(lambda x: "v" if x.ndim == 1 else "nv", targets.class_weights)
+        of_targets = targets.map_rows(lambda _: "n")._replace(class_weights=by_class, shared="")
+        op = RowOp(local, (dims, of_targets, *["n"] * len(by_row)), results)
         return op(self.backend, *operands, rank=targets.labels.ndim)
 
 
-def _across(step: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda backend, logits, targets, shard: step(backend, logits, targets, shard.axis_name)
-
-
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Logits:
-    """The inputs are logits, `[..., V]`, for each model."""
+class FromLogits:
+    """Logits that exist, `[..., V]`, for each model."""
 
-    def forward(self, loss: Loss, logits: Sequence[Array], targets: Targets) -> Any:
-        return loss.run(_across(loss.objective.forward), "nv", "n", logits, targets)
+    models: tuple[Array, ...]
 
-    def backward(
-        self, loss: Loss, logits: Sequence[Array], targets: Targets, *stats: Any, dtypes: Any
-    ) -> Array:
-        def local(backend: Backend, logits: Sequence[Array], *rest: Any) -> Array:
-            targets, stats, d_stats, shard = rest
+    name = "logits"
+
+    @property
+    def array(self) -> Array:
+        """The operand that has the rows, which errors call `name`."""
+        return self.models[0]
+
+    @property
+    def vocab(self) -> int:
+        return self.array.shape[-1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the loss."""
+        return compute_type(self.array.dtype)
+
+    def forward(self, loss: Loss, targets: Targets) -> PyTree:
+        return loss.run(_across(loss.objective.forward), "nv", "n", self.models, targets)
+
+    def fused(self, loss: Loss, targets: Targets) -> tuple[PyTree, Array]:
+        return loss.run(_across(loss.objective.fused), "nv", ("n", "nv"), self.models, targets)
+
+    def backward(self, loss: Loss, targets: Targets, *stats: PyTree, dtypes: object) -> Array:
+        def local(backend: Backend, shard: Shard, *operands: PyTree) -> Array:
+            logits, targets, stats, d_stats = operands
             first = first_class(logits[0].shape[1], shard.axis_name)
             return loss.objective.backward(backend, logits, targets, stats, d_stats, first)
 
-        return loss.run(local, "nv", "nv", logits, targets, *stats)
-
-    def fused(self, loss: Loss, logits: Sequence[Array], targets: Targets) -> tuple[Any, Array]:
-        return loss.run(_across(loss.objective.fused), "nv", ("n", "nv"), logits, targets)
+        return loss.run(local, "nv", "nv", self.models, targets, *stats)
 
 
+def _across(step: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    return lambda backend, shard, logits, targets: step(backend, logits, targets, shard.axis_name)
+
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Heads:
-    """The inputs are a `Head` for each model. `dtypes` says which gradients are wanted."""
+class FromHeads:
+    """Logits that a head computes a chunk at a time, for each model. As `FromLogits`."""
 
-    products: tuple[Products, ...]
-    chunk_size: int | None
+    models: tuple[Head[Array], ...]
+    matmuls: tuple[Matmuls, ...] = dataclasses.field(metadata={"static": True})
+    chunk_size: int | None = dataclasses.field(metadata={"static": True})
 
-    def has_float16(self, head: Head) -> bool:
-        products = self.products[0]
-        return jnp.float16 in (head.hidden.dtype, products.compute_dtype, products.logits_dtype)
-
-    def forward(self, loss: Loss, heads: Sequence[Head], targets: Targets) -> Any:
-        def no_gradient(*arguments: Any) -> tuple[Any, None]:
-            return loss.objective.forward(*arguments), None
-
-        return self._by_rows(loss, no_gradient, heads, targets, Head())[0]
-
-    def fused(
-        self, loss: Loss, heads: Sequence[Head], targets: Targets, dtypes: Head
-    ) -> tuple[Any, Head]:
-        return self._by_rows(loss, loss.objective.fused, heads, targets, dtypes)
-
-    def backward(
-        self, loss: Loss, heads: Sequence[Head], targets: Targets, *stats: Any, dtypes: Head
-    ) -> Head:
-        def local(backend: Backend, heads: Any, targets: Targets, *rest: Any) -> Head:
-            *stats, shard = rest
-            first = first_class(heads[0].weight.shape[self.products[0].class_axis], shard.axis_name)
-
-            def step(backend: Backend, logits: Any, targets: Targets, start: Any) -> Array:
-                own, stats, d_stats = targets.by_row
-                targets = targets._replace(by_row=own)
-                return loss.objective.backward(
-                    backend, logits, targets, stats, d_stats, first + start
-                )
-
-            loop = Loop(backend, self.products, self.chunk_size, dtypes, shard)
-            return loop.by_classes(step, heads, targets._replace(by_row=(targets.by_row, *stats)))
-
-        return loss.run(local, self._dims, self._gradient_dims(dtypes), heads, targets, *stats)
-
-    def _by_rows(self, loss: Loss, step: Any, heads: Any, targets: Targets, dtypes: Head) -> Any:
-        def local(backend: Backend, heads: Any, targets: Targets, shard: Shard) -> Any:
-            loop = Loop(backend, self.products, self.chunk_size, dtypes, shard)
-            return loop.by_rows(lambda *xs: step(*xs, shard.axis_name), heads, targets)
-
-        return loss.run(local, self._dims, ("n", self._gradient_dims(dtypes)), heads, targets)
+    name = "hidden"
 
     @property
-    def _dims(self) -> tuple[Head, ...]:
-        """Each model has a width of its own, and so a letter for it."""
-        pairs = zip(self.products, "hij", strict=False)
-        return tuple(Head(f"n{h}", x.weight_dims.replace("h", h), "v") for x, h in pairs)
+    def array(self) -> Array:
+        return self.models[0].hidden
 
-    def _gradient_dims(self, dtypes: Head) -> Head:
-        pairs = zip(dtypes, self._dims[0], strict=True)
-        return Head(*(None if dtype is None else f"+{dims}" for dtype, dims in pairs))
+    @property
+    def vocab(self) -> int:
+        return self.models[0].weight.shape[self.matmuls[0].class_axis]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return compute_type(self.matmuls[0].logits_dtype)
+
+    @property
+    def has_float16(self) -> bool:
+        matmuls = self.matmuls[0]
+        return jnp.float16 in (self.array.dtype, matmuls.compute_dtype, matmuls.logits_dtype)
+
+    def forward(self, loss: Loss, targets: Targets) -> PyTree:
+        def no_gradient(*arguments: PyTree) -> tuple[PyTree, None]:
+            return loss.objective.forward(*arguments), None
+
+        return self._by_rows(loss, no_gradient, targets, Head(None, None))[0]
+
+    def fused(self, loss: Loss, targets: Targets, dtypes: DTypes) -> tuple[PyTree, Gradients]:
+        return self._by_rows(loss, loss.objective.fused, targets, dtypes)
+
+    def backward(self, loss: Loss, targets: Targets, *stats: PyTree, dtypes: DTypes) -> Gradients:
+        def local(backend: Backend, shard: Shard, heads: Heads, *by_row: PyTree) -> Gradients:
+            first = first_class(heads[0].weight.shape[matmuls[0].class_axis], shard.axis_name)
+
+            def step(on: Backend, logits: Sequence[Array], rows: Targets, start: Array) -> Array:
+                extras, stats, d_stats = rows.extras
+                rows = rows._replace(extras=extras)
+                return loss.objective.backward(on, logits, rows, stats, d_stats, first + start)
+
+            targets, *stats = by_row  # As extras, the statistics move with their rows.
+            targets = targets._replace(extras=(targets.extras, *stats))
+            return Loop(backend, matmuls, size, dtypes, shard).by_classes(step, heads, targets)
+
+        matmuls, size = (
+            self.matmuls,
+            self.chunk_size,
+        )  # A rule that outlives a trace holds no array.
+        dims, gradient_dims = self._dims(dtypes)
+        return loss.run(local, dims, gradient_dims, self.models, targets, *stats)
+
+    def _by_rows(
+        self, loss: Loss, step: Callable[..., PyTree], targets: Targets, dtypes: DTypes
+    ) -> tuple[PyTree, Gradients]:
+        def local(backend: Backend, shard: Shard, heads: Heads, targets: Targets) -> PyTree:
+            loop = Loop(backend, matmuls, size, dtypes, shard)
+            return loop.by_rows(lambda *xs: step(*xs, shard.axis_name), heads, targets)
+
+        matmuls, size = self.matmuls, self.chunk_size
+        dims, gradient_dims = self._dims(dtypes)
+        return loss.run(local, dims, ("n", gradient_dims), self.models, targets)
+
+    def _dims(self, dtypes: DTypes) -> tuple[tuple[Head[str], ...], Head[str | None]]:
+        """Those of the operands and of the gradients. Each model has a letter for its width."""
+        pairs = zip(self.matmuls, "hij", strict=False)
+        dims = tuple(Head(f"n{h}", x.weight_dims.replace("h", h), "v") for x, h in pairs)
+        wanted = zip(dtypes, dims[0], strict=True)
+        return dims, Head(*(None if dtype is None else f"+{own}" for dtype, own in wanted))
+
+
+Source: TypeAlias = FromLogits | FromHeads

@@ -8,16 +8,17 @@ only their sum. The second is one fusion in place.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from ..core.partition import vary_over, varying_axes
-from ..losses.objectives import softmax as statistics
-from ..losses.objectives.softmax import DROPPED, Cotangent, Reducer, RowStats, Softmax
+from ..core.partition import Tree, vary_over, varying_axes
+from ..core.reducer import Reducer
+from ..losses.objectives import softmax as reference
+from ..losses.objectives.softmax import Cotangent, RowStats, Softmax, add_up
+from ..losses.objectives.targets import DROPPED, Targets
 
 STRIPS = 12  # From 16 on, XLA stops fusing the conversion of a half type into each strip.
 MIN_VOCAB = 256  # Shorter strips don't fill the vector units.
@@ -34,10 +35,10 @@ class Elementwise(Reducer):
     def reduce(self, op: str, values: Array) -> Array:
         return values
 
-    def exp(self, values: Array, gain: float) -> Array:
+    def exp(self, values: Array, scale: float = 1.0) -> Array:
         if values.dtype != jnp.float32:
-            return super().exp(values, gain)
-        return _exp2(values * (gain * math.log2(math.e)))
+            return super().exp(values, scale)
+        return _exp2(values * (scale * math.log2(math.e)))
 
 
 @jax.jit  # Traced once for all the strips.
@@ -54,85 +55,88 @@ def _exp2(power: Array) -> Array:
     return mantissa * lax.bitcast_convert_type(exponent, jnp.float32)
 
 
-def _by_platform(
-    plain: Callable[..., Any], on_cpu: Callable[..., Any], *operands: Any, softmax: Softmax
-) -> Any:
-    def tuned(logits: Array, labels: Array, weights: Any, inverse: Any, *rest: Any) -> Any:
-        weights = None if weights is None else jnp.atleast_2d(weights)
-        return on_cpu(logits, labels, weights, *rest, softmax=softmax.tempered(inverse))
-
-    plain = functools.partial(plain, softmax=softmax)
-    if operands[0].shape[1] < MIN_VOCAB:
-        return plain(*operands)
-    return lax.platform_dependent(*operands, cpu=tuned, default=plain)
+def by_platform(
+    default: Callable[..., Tree], on_cpu: Callable[..., Tree], *operands: object, **static: object
+) -> Tree:
+    """`on_cpu` where the call is lowered for a CPU and its rows of logits are long enough."""
+    default, on_cpu = functools.partial(default, **static), functools.partial(on_cpu, **static)
+    if jax.tree.leaves(operands)[0].shape[1] < MIN_VOCAB:
+        return default(*operands)
+    return lax.platform_dependent(*operands, cpu=on_cpu, default=default)
 
 
-def _backward(
-    logits: Array, labels: Array, class_weights: Any, cotangent: Cotangent, *, softmax: Softmax
-) -> Array:
+def _backward(logits: Array, targets: Targets, d: Cotangent, *, softmax: Softmax) -> Array:
+    softmax, labels = softmax.tempered(targets.inverse_temperature), targets.labels
+    capped = softmax.cap(widen(logits))
+    weights = jax.tree.map(lambda x: widen(jnp.atleast_2d(x), capped.dtype), targets.class_weights)
     # Patching the label's element afterwards is faster, but XLA then keeps a second buffer.
-    is_label = jnp.arange(logits.shape[1], dtype=jnp.int32)[None] == labels[:, None]
-    scores = softmax.score(widen(logits))
-    weights = None if class_weights is None else widen(class_weights, scores.dtype)
-    gradient = softmax.gradient(Elementwise(), scores, weights, cotangent, is_label)
+    gradient = softmax.gradient(Elementwise(), capped, weights, d, is_label(logits, labels))
     return narrow(jnp.where(labels[:, None] == DROPPED, 0, gradient), logits.dtype)
 
 
-def _forward(logits: Array, labels: Array, class_weights: Any, *, softmax: Softmax) -> RowStats:
-    """Any score within some 40 of the largest serves as the max, which saves a pass.
+def _forward(logits: Array, targets: Targets, *, softmax: Softmax) -> RowStats:
+    """Estimates the max from the label's logit and the first columns, which saves a pass.
 
-    The label's is tried, or a sampled one that is larger. Only if the sum shows that a row has a
-    far larger one is the true max found.
+    Any logit within some 40 of the largest will do. Only if a row's sum shows that it has a far
+    larger one is the true max found.
     """
+    softmax, labels = softmax.tempered(targets.inverse_temperature), targets.labels
+    class_weights = jax.tree.map(jnp.atleast_2d, targets.class_weights)
 
     def measure(max_logit: Array) -> RowStats:
-        max_score = jnp.maximum(softmax.score(max_logit), jnp.finfo(max_logit.dtype).min)
-        return _measure(softmax, logits, class_weights, max_score, max_logit)
+        return _measure(softmax, logits, class_weights, max_logit)
 
     def exactly() -> RowStats:
         return measure(widen(logits.max(axis=1)))
 
     def chosen() -> Array:
-        return widen(_take(logits, jnp.maximum(labels, 0)))
+        return widen(take(logits, jnp.maximum(labels, 0)))
 
     def labelled(stats: RowStats) -> RowStats:
-        return stats._replace(label_score=jnp.where(labels >= 0, softmax.score(chosen()), 0))
+        return stats._replace(label_logit=jnp.where(labels >= 0, softmax.cap(chosen()), 0))
 
     if softmax.argmax or softmax.entropy:  # They need the true max.
         # The branch also ends every read of the logits, so the gradient can have their buffer.
-        like = softmax.stats_like(labels.shape, logits.dtype, class_weights is not None)
-        unread = vary_over(varying_axes(logits), jax.tree.map(jnp.ones_like, like))
+        unread = vary_over(varying_axes(logits), softmax.stats_like(logits, targets))
         return lax.cond((labels != DROPPED).any(), lambda: labelled(exactly()), lambda: unread)
-    guessed = measure(jnp.maximum(chosen(), widen(logits[:, :SAMPLED_COLUMNS]).max(axis=1)))
-    close_enough = (guessed.sum_exp <= MAX_SUM_EXP) | (labels == DROPPED)
-    return labelled(lax.cond(close_enough.all(), lambda: guessed, exactly))
+    estimate = measure(jnp.maximum(chosen(), widen(logits[:, :SAMPLED_COLUMNS]).max(axis=1)))
+    close_enough = (estimate.sum_exp <= MAX_SUM_EXP) | (labels == DROPPED)
+    return labelled(lax.cond(close_enough.all(), lambda: estimate, exactly))
 
 
-# As in `statistics`, except that a dropped row's are arbitrary.
-forward = functools.partial(_by_platform, statistics.forward, _forward)
-backward = functools.partial(_by_platform, statistics.backward, _backward)
+# As the reference, except that a dropped row's statistics are arbitrary.
+forward = functools.partial(by_platform, reference.forward, _forward)
+backward = functools.partial(by_platform, reference.backward, _backward)
 
 
-def _take(logits: Array, columns: Array) -> Array:
+def is_label(logits: Array, labels: Array) -> Array:
+    return jnp.arange(logits.shape[1], dtype=jnp.int32)[None] == labels[:, None]
+
+
+def take(logits: Array, columns: Array) -> Array:
     return jnp.take_along_axis(logits, columns[:, None], axis=1, mode="clip")[:, 0]
 
 
+def strips(vocab: int) -> list[list[slice]]:
+    """The columns, as groups of strips that have one width."""
+    width, rest = divmod(vocab, STRIPS)
+    equal = [slice(i * width, (i + 1) * width) for i in range(STRIPS)]
+    return [equal, [slice(vocab - rest, vocab)]] if rest else [equal]
+
+
 def _measure(
-    softmax: Softmax, logits: Array, class_weights: Array | None, max_score: Array, max_logit: Array
+    softmax: Softmax, logits: Array, class_weights: Array | None, max_logit: Array
 ) -> RowStats:
-    vocab = logits.shape[1]
-    width = vocab // STRIPS
+    dtype = max_logit.dtype
+    row_max = jnp.maximum(softmax.cap(max_logit), jnp.finfo(dtype).min)
 
-    def strip(start: int, stop: int) -> RowStats:
-        weights = jax.tree.map(lambda x: widen(x[:, start:stop], max_score.dtype), class_weights)
-        columns = jnp.arange(start, stop, dtype=jnp.int32)[None]
-        values = widen(logits[:, start:stop])
-        return softmax.measure(Elementwise(), values, columns, weights, max_score, max_logit)
+    def strip(part: slice) -> RowStats:
+        weights = jax.tree.map(lambda x: widen(x[:, part], dtype), class_weights)
+        columns = jnp.arange(part.start, part.stop, dtype=jnp.int32)[None]
+        values = widen(logits[:, part])
+        return softmax.measure(Elementwise(), values, row_max, max_logit, columns, weights)
 
-    groups = [[strip(i * width, (i + 1) * width) for i in range(STRIPS)]]
-    if vocab % STRIPS:
-        groups.append([strip(STRIPS * width, vocab)])
-    return statistics.add_up([_reduce(statistics.add_up(group)) for group in groups])
+    return add_up([_reduce(add_up([*map(strip, group)])) for group in strips(logits.shape[1])])
 
 
 def add_columns(values: Array) -> Array:
@@ -147,11 +151,11 @@ def _reduce(part: RowStats) -> RowStats:
 
 
 def widen(values: Array, dtype: DTypeLike | None = None) -> Array:
-    """`statistics.widen`, which for bfloat16 costs nothing when it is spelled out."""
+    """The reference's `widen`, which for bfloat16 costs nothing when it is spelled out."""
     if values.dtype == jnp.bfloat16:
         bits = lax.bitcast_convert_type(values, jnp.uint16).astype(jnp.uint32)
         values = lax.bitcast_convert_type(bits << 16, jnp.float32)
-    return statistics.widen(values, dtype)
+    return reference.widen(values, dtype)
 
 
 def narrow(values: Array, dtype: jnp.dtype) -> Array:

@@ -2,62 +2,64 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ..core.operands import compute_type
-from ..losses.objectives.divergence import Divergence, Factors, Pair, Stats, Sums, each, tie
-from ..losses.objectives.softmax import DROPPED, Reducer
-from .cross_entropy import STRIPS, Elementwise, add_columns, narrow, widen
+from ..core.partition import Tree
+from ..losses.objectives.divergence import Divergence, Pair, Stats, Sums, each
+from ..losses.objectives.softmax import RowStats, Softmax
+from ..losses.objectives.targets import DROPPED, Targets
+from .cross_entropy import Elementwise, add_columns, is_label, narrow, strips, take, widen
 
 
-def _widen(logits: Pair) -> Pair:
+def _widen(logits: Pair[Array]) -> Pair[Array]:
     return each(lambda x: widen(x, compute_type(logits.student.dtype)), logits)
 
 
-def _in_strips(terms: Callable[[Pair], Any], logits: Pair) -> Any:
+def _in_strips(terms: Callable[[Pair[Array]], Tree], logits: Pair[Array]) -> Tree:
     """Each row's sums of a pytree of elementwise `terms`."""
-    width, rest = divmod(logits.student.shape[1], STRIPS)
 
-    def add(parts: list[Any]) -> Any:
+    def add(parts: list[Tree]) -> Tree:
         return jax.tree.map(lambda *xs: functools.reduce(jnp.add, xs), *parts)
 
-    def strip(index: int) -> Any:
-        end = (index + 1) * width if index < STRIPS else None
-        return terms(_widen(each(lambda x: x[:, index * width : end], logits)))
+    def strip(columns: slice) -> Tree:
+        return terms(_widen(each(lambda x: x[:, columns], logits)))
 
-    groups = [add([strip(i) for i in range(STRIPS)]), *([strip(STRIPS)] if rest else [])]
+    groups = [add([*map(strip, group)]) for group in strips(logits.student.shape[1])]
     return add([jax.tree.map(add_columns, group) for group in groups])
 
 
-def sums(logits: Pair, labels: Array, factors: Factors, *, divergence: Divergence) -> Sums:
-    maxes = divergence.max_scores(Reducer(), _widen(each(lambda x: x.max(axis=1)[:, None], logits)))
+def sums(logits: Pair[Array], targets: Targets, *, divergence: Divergence) -> Sums:
+    divergence, tile = divergence.tempered(targets.inverse_temperature), Elementwise()
+    maxes = each(Softmax.cap, divergence.softmax, _widen(each(lambda x: x.max(axis=1), logits)))
+    maxes = each(lambda x: jnp.maximum(x, jnp.finfo(x.dtype).min), maxes)
 
-    def terms(strip: Pair) -> tuple[Sums, Array]:
+    def terms(strip: Pair[Array]) -> tuple[Pair[dict[str, Array]], Array | None, Array]:
+        rows = each(lambda s, *x: s.measure(tile, *x).sums(), divergence.softmax, strip, maxes)
         differs = (strip.student != strip.teacher).astype(strip.student.dtype)
-        return divergence.measure(Elementwise(), strip, factors, maxes), differs
+        return rows, divergence.sum_difference(tile, strip, maxes), differs
 
-    found, differences = _in_strips(terms, logits)
-    found = found._replace(max=maxes)
-    if divergence.softmax.student == divergence.softmax.teacher:
-        found = found._replace(sum_exp=tie(differences == 0, found.sum_exp))
-    if factors.label is None:
+    rows, difference, differing = _in_strips(terms, logits)
+    found = Sums(each(lambda row_max, row: RowStats(row_max, **row), maxes, rows), difference)
+    found = divergence.tied(found, differing == 0)
+    if not divergence.has_labels:
         return found
-    chosen = jnp.take_along_axis(logits.student, labels[:, None], axis=1, mode="clip")[:, 0]
-    score = divergence.softmax.student.score(widen(chosen))
-    return found._replace(label_score=jnp.where(labels >= 0, score, 0))
+    capped = divergence.softmax.student.cap(widen(take(logits.student, targets.labels)))
+    return found.with_label(jnp.where(targets.labels >= 0, capped, 0))
 
 
 def mixture(
-    logits: Pair, _: Array, factors: Factors, row: Stats, *, divergence: Divergence
-) -> Pair:
-    return _in_strips(lambda x: divergence.mixture_terms(Elementwise(), x, factors, row), logits)
+    logits: Pair[Array], targets: Targets, row: Stats, *, divergence: Divergence
+) -> Pair[Array]:
+    divergence = divergence.tempered(targets.inverse_temperature)
+    return _in_strips(lambda x: divergence.mixture_terms(Elementwise(), x, row), logits)
 
 
-def backward(logits: Pair, labels: Array, *numbers: Any, divergence: Divergence) -> Array:
-    is_label = jnp.arange(logits.student.shape[1], dtype=jnp.int32)[None] == labels[:, None]
-    gradient = divergence.gradient(Elementwise(), _widen(logits), is_label, *numbers)
+def backward(logits: Pair[Array], targets: Targets, row: Stats, *, divergence: Divergence) -> Array:
+    divergence, labels = divergence.tempered(targets.inverse_temperature), targets.labels
+    at_label = is_label(logits.student, labels)
+    gradient = divergence.gradient(Elementwise(), _widen(logits), at_label, targets, row)
     return narrow(jnp.where(labels[:, None] == DROPPED, 0, gradient), logits.student.dtype)

@@ -69,22 +69,22 @@ def _approximate(instruction: str, values: Array, vec_size: int) -> Array:
     )
 
 
-def exp(values: Array, gain: float, vec_size: int) -> Array:
-    """exp(gain · values). In float32 it is two instructions, and flushes subnormals to zero.
+def exp(values: Array, scale: float, vec_size: int) -> Array:
+    """exp(scale · values). In float32 it is two instructions, and flushes subnormals to zero.
 
     Mosaic GPU's `approx_math` would do the same, but would also cut `tanh` to 11 bits.
     """
-    exponents = values * (gain * math.log2(math.e))
+    exponents = values * (scale * math.log2(math.e))
     if mosaic.interpreting() or values.dtype != jnp.float32:
         return lax.exp2(exponents)
     return _approximate("ex2", exponents, vec_size)
 
 
-def fast_tanh(values: Array, gain: float, vec_size: int) -> Array:
-    """tanh(gain · values). In float32 it is five instructions, with an absolute error of 3e-7."""
+def fast_tanh(values: Array, scale: float, vec_size: int) -> Array:
+    """tanh(scale · values). In float32 it is five instructions, with an absolute error of 3e-7."""
     if values.dtype != jnp.float32:
-        return lax.tanh(values * gain)
-    divisor = 1 + exp(values, 2 * gain, vec_size)
+        return lax.tanh(values * scale)
+    divisor = 1 + exp(values, 2 * scale, vec_size)
     reciprocal = 1 / divisor if mosaic.interpreting() else _approximate("rcp", divisor, vec_size)
     return reciprocal * -2 + 1
 

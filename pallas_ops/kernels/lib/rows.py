@@ -10,7 +10,7 @@ import copy
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ...core import device
 from ...core.operands import compute_type
+from ...core.reducer import Reducer
 from ...core.tuning import Tuning
 from . import functions, memory, mosaic, threads
 from .memory import Window
@@ -37,7 +38,14 @@ REDUCTION_SLOTS = 8
 Step: TypeAlias = Callable[["Tile", Any], Any]
 
 
-class _Vectors:
+class Launch(TypedDict):
+    """What `Forms` tells a kernel, for it to pass on to `launch`."""
+
+    interpret: bool
+    tuning: Tuning
+
+
+class _Vectors(Reducer):
     """Operations on vectors that are laid out like `window`."""
 
     window: Window
@@ -49,11 +57,11 @@ class _Vectors:
     def broadcast(self, number: Array) -> Array:
         return threads.broadcast(number, self.window.size, self.window.vec_size)
 
-    def exp(self, values: Array, gain: float = 1.0) -> Array:
-        return functions.exp(values, gain, self.window.vec_size)
+    def exp(self, values: Array, scale: float = 1.0) -> Array:
+        return functions.exp(values, scale, self.window.vec_size)
 
-    def fast_tanh(self, values: Array, gain: float = 1.0) -> Array:
-        return functions.fast_tanh(values, gain, self.window.vec_size)
+    def fast_tanh(self, values: Array, scale: float = 1.0) -> Array:
+        return functions.fast_tanh(values, scale, self.window.vec_size)
 
     def fast_log(self, values: Array) -> Array:
         return functions.fast_log(values, self.window.vec_size)
@@ -107,6 +115,10 @@ class Row(_Vectors, abc.ABC):
     def load(self, ref: Ref) -> Array:
         """This row's number in a `[rows]` operand."""
         return memory.load(ref, self.window)
+
+    def reduce(self, op: str, parts: Array) -> Array:
+        """The "max", "min" or "sum" of the parts that `fold` merges. A short row has only one."""
+        return parts
 
     def sum(self, compute: Callable[[Tile], Array]) -> Array:
         """A pass that adds up `compute(tile)`."""

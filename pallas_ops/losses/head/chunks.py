@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-ALIGNMENT = 128  # Products are tiled in multiples of this.
+ALIGNMENT = 128  # Matmuls are tiled in multiples of this.
 MAX_PARTIAL_SIZES = 4  # Each size of a partly filled chunk is compiled, and so takes time once.
 
 
@@ -11,15 +11,15 @@ class Machine(NamedTuple):
     """What the cost model knows of a device."""
 
     flops_per_second: float
-    flops_per_byte: float  # Below this, memory bounds a product.
+    flops_per_byte: float  # Below this, memory bounds a matmul.
     logits_bytes: int  # Temporaries of this size are too small to trade any time for.
     branch_seconds: float  # Skipping less work than this doesn't pay for the decision.
-    class_block: int | None = None  # The most classes in one product for the weight's gradient.
+    class_block: int | None = None  # The most classes in one matmul for the weight's gradient.
 
 
 # An H100 in bfloat16, at 750 TFLOP/s and 3 TB/s. A branch waits for the host.
 ACCELERATOR = Machine(750e12, 250, 512 << 20, 1e-4)
-# XLA packs the weight again for each product, and stores a product before it adds it to a sum:
+# XLA packs the weight again for each matmul, and stores a matmul before it adds it to a sum:
 # 6000 classes of that stay in cache.
 CPU = Machine(1e11, 64, 128 << 20, 1e-2, class_block=6000)
 

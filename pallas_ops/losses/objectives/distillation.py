@@ -3,63 +3,62 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ...core.dispatch import Backend, Forms, kernel
 from ...core.operands import compute_type
-from ...core.partition import MeshAxes, vary_over, varying_axes
+from ...core.partition import MeshAxes, PyTree, vary_over, varying_axes
+from ...core.reducer import AcrossDevices, Reducer
 from ...xla import distillation as xla
-from ...xla.cross_entropy import MIN_VOCAB
-from .divergence import Divergence, Factors, Pair, Stats, Sums, each, tie
-from .interface import Objective, Targets
-from .softmax import DROPPED, AcrossDevices, Reducer, non_negative, widen
-from .softmax_objective import fill_dropped, first_class, own_columns
+from ...xla.cross_entropy import by_platform
+from .divergence import Divergence, Pair, Stats, Sums, each, tie
+from .interface import Objective
+from .softmax import given, non_negative, widen
+from .targets import Targets, fill_dropped, first_class, local_labels
 
-# The plain formulas. What a dropped row holds reaches no result or derivative.
+# The reference formulas. What a dropped row holds reaches no result or derivative.
 
 
-def _widen(logits: Pair, labels: Array) -> Pair:
+def _widen(logits: Pair[Array], targets: Targets) -> Pair[Array]:
     dtype = compute_type(logits.student.dtype)
-    return fill_dropped(labels, each(lambda x: widen(x, dtype), logits), 0)
+    return fill_dropped(targets.labels, each(lambda x: widen(x, dtype), logits), 0)
 
 
-def _is_label(logits: Pair, labels: Array) -> Array:
-    return lax.broadcasted_iota(jnp.int32, logits.student.shape, 1) == labels[:, None]
+def _is_label(logits: Pair[Array], targets: Targets) -> Array:
+    return lax.broadcasted_iota(jnp.int32, logits.student.shape, 1) == targets.labels[:, None]
 
 
-def _sums(logits: Pair, labels: Array, factors: Factors, *, divergence: Divergence) -> Sums:
-    logits = _widen(logits, labels)
-    sums = divergence.update(Reducer(), logits, factors)
-    if divergence.softmax.student == divergence.softmax.teacher:
-        equal = (logits.student == logits.teacher).all(axis=1)
-        sums = sums._replace(sum_exp=tie(equal, sums.sum_exp))
-    if factors.label is None:
+def _sums(logits: Pair[Array], targets: Targets, *, divergence: Divergence) -> Sums:
+    logits = _widen(logits, targets)
+    sums = divergence.tempered(targets.inverse_temperature).update(Reducer(), logits)
+    sums = divergence.tied(sums, (logits.student == logits.teacher).all(axis=1))
+    if not divergence.has_labels:
         return sums
-    scores = divergence.softmax.student.score(logits.student)
-    return sums._replace(label_score=jnp.where(_is_label(logits, labels), scores, 0).sum(axis=1))
+    capped = divergence.softmax.student.cap(logits.student)
+    return sums.with_label(jnp.where(_is_label(logits, targets), capped, 0).sum(axis=1))
 
 
-def _mixture(logits: Pair, labels: Array, *numbers: Any, divergence: Divergence) -> Pair:
-    return divergence.mixture_terms(Reducer(), _widen(logits, labels), *numbers)
+def _mixture(
+    logits: Pair[Array], targets: Targets, row: Stats, *, divergence: Divergence
+) -> Pair[Array]:
+    divergence = divergence.tempered(targets.inverse_temperature)
+    return divergence.mixture_terms(Reducer(), _widen(logits, targets), row)
 
 
-def _backward(logits: Pair, labels: Array, *numbers: Any, divergence: Divergence) -> Array:
-    wide, is_label = _widen(logits, labels), _is_label(logits, labels)
-    gradient = divergence.gradient(Reducer(), wide, is_label, *numbers)
-    return fill_dropped(labels, gradient, 0).astype(logits.student.dtype)
+def _backward(
+    logits: Pair[Array], targets: Targets, row: Stats, *, divergence: Divergence
+) -> Array:
+    divergence = divergence.tempered(targets.inverse_temperature)
+    wide, is_label = _widen(logits, targets), _is_label(logits, targets)
+    gradient = divergence.gradient(Reducer(), wide, is_label, targets, row)
+    return fill_dropped(targets.labels, gradient, 0).astype(logits.student.dtype)
 
 
-def _forms(name: str, plain: Callable[..., Any], on_cpu: Callable[..., Any]) -> Forms:
-    def by_platform(logits: Pair, *rest: Any, divergence: Divergence) -> Any:
-        default, cpu = (functools.partial(form, divergence=divergence) for form in (plain, on_cpu))
-        if logits.student.shape[1] < MIN_VOCAB:
-            return default(logits, *rest)
-        return lax.platform_dependent(logits, *rest, cpu=cpu, default=default)
-
-    return Forms(reference=plain, xla=by_platform, kernel=kernel("distillation", name))
+def _forms(name: str, reference: Callable[..., PyTree], on_cpu: Callable[..., PyTree]) -> Forms:
+    tuned = functools.partial(by_platform, reference, on_cpu)
+    return Forms(reference=reference, xla=tuned, kernel=kernel("distillation", name))
 
 
 _SUMS = _forms("sums", _sums, xla.sums)
@@ -68,32 +67,39 @@ _BACKWARD = _forms("backward", _backward, xla.backward)
 
 
 @dataclasses.dataclass(frozen=True)
-class Distillation(Objective):
-    """Its logits are the student's and the teacher's, and its targets are `Factors` by row."""
+class Distillation(Objective[Stats]):
+    """Its logits are the student's and the teacher's."""
 
     divergence: Divergence
 
+    kernels = "distillation"
+
     def values(self, stats: Stats, targets: Targets) -> tuple[Array, None]:
-        factors, losses = targets.by_row, non_negative(stats.loss)
-        if factors.label is not None:
-            losses = jnp.where(factors.label < 0, stats.loss, losses)
-        return jnp.where(targets.labels != DROPPED, factors.token * losses, 0), None
+        loss = given(stats.loss)
+        if targets.label_weights is None:
+            return non_negative(loss), None
+        return jnp.where(targets.label_weights < 0, loss, non_negative(loss)), None
+
+    def d_stats(self, stats: Stats, targets: Targets) -> Stats:
+        return stats._replace(loss=targets.weights)  # `backward` reads no other.
 
     def forward(
         self, backend: Backend, logits: Sequence[Array], targets: Targets, axis_name: MeshAxes
     ) -> Stats:
-        divergence, factors, vocab = self.divergence, targets.by_row, logits[0].shape[1]
-        columns = own_columns(targets.labels, first_class(vocab, axis_name), vocab)
+        divergence = self.divergence.tempered(targets.inverse_temperature)
+        first = first_class(vocab := logits[0].shape[1], axis_name)
+        local = targets._replace(labels=local_labels(targets.labels, first, vocab))
 
-        def run(forms: Forms, *stats: Stats) -> Any:
-            found = forms(backend, Pair(*logits), columns, factors, *stats, divergence=divergence)
-            return fill_dropped(columns, found, 1)
+        def run(forms: Forms, *stats: Stats) -> PyTree:
+            found = forms(backend, Pair(*logits), local, *stats, divergence=self.divergence)
+            return fill_dropped(targets.labels, found, 1)
 
         sums = run(_SUMS)
         if axis_name:
-            sums = divergence.merge(AcrossDevices(axis_name), sums, factors)
-        log_sum = tie(jnp.equal(*sums.sum_exp), each(jnp.log, sums.sum_exp))
-        stats = vary_over(varying_axes(logits), divergence.normalise(sums, log_sum, factors))
+            sums = divergence.merge(AcrossDevices(axis_name), sums)
+        sum_exp = each(lambda x: x.sum_exp, sums.rows)
+        log_sum = tie(jnp.equal(*sum_exp), each(jnp.log, sum_exp))
+        stats = vary_over(varying_axes(logits), divergence.normalise(sums, log_sum, targets))
         if not divergence.has_mixture:
             return stats
         kl = lax.psum(run(_MIXTURE, stats._replace(label_log_sum=None, loss=None)), axis_name)
@@ -106,31 +112,11 @@ class Distillation(Objective):
         targets: Targets,
         stats: Stats,
         d_stats: Stats,
-        first: Any,
+        first: Array | int,
     ) -> Array:
-        columns = own_columns(targets.labels, first, logits[0].shape[1])
-        numbers = targets.by_row._replace(token=d_stats.loss), stats._replace(loss=None)
-        return _BACKWARD(backend, Pair(*logits), columns, *numbers, divergence=self.divergence)
-
-    def fused(
-        self, backend: Backend, logits: Sequence[Array], targets: Targets, axis_name: MeshAxes
-    ) -> tuple[Stats, Array]:
-        operands = Pair(*logits), targets.labels, targets.by_row
-        if axis_name:  # The devices must exchange their sums between the passes.
-            return self._in_passes(backend, axis_name, *operands)
-        forms = Forms(
-            reference=functools.partial(self._in_passes, backend._replace(name="reference"), ()),
-            xla=functools.partial(self._in_passes, backend._replace(name="xla"), ()),
-            kernel=functools.partial(kernel("distillation", "fused"), divergence=self.divergence),
+        labels = local_labels(targets.labels, first, logits[0].shape[1])
+        local, row = (
+            targets._replace(labels=labels, weights=d_stats.loss),
+            stats._replace(loss=None),
         )
-        stats, gradient = forms(backend, *operands)
-        return fill_dropped(targets.labels, stats, 1), gradient
-
-    def _in_passes(
-        self, backend: Backend, axis_name: MeshAxes, logits: Pair, labels: Array, factors: Factors
-    ) -> tuple[Stats, Array]:
-        targets = Targets(labels, factors)
-        stats = self.forward(backend, logits, targets, axis_name)
-        first = first_class(logits.student.shape[1], axis_name)
-        d_stats = stats._replace(loss=factors.token)
-        return stats, self.backward(backend, logits, targets, stats, d_stats, first)
+        return _BACKWARD(backend, Pair(*logits), local, row, divergence=self.divergence)

@@ -9,7 +9,8 @@ import pytest
 
 from pallas_ops import Tuning, cross_entropy, cross_entropy_and_grad, kernel_tuning
 from pallas_ops.kernels.lib.rows import DEFAULT_HELD_BYTES, MAX_HELD_BYTES
-from pallas_ops.losses.objectives.softmax import DROPPED, MAX_FAST_SOFTCAP
+from pallas_ops.losses.objectives.softmax import MAX_FAST_SOFTCAP
+from pallas_ops.losses.objectives.targets import DROPPED
 from tests import support
 from tests.support.closeness import assert_close, one_rounding
 from tests.support.losses import every_option, expected_rows, random_batch

@@ -280,7 +280,6 @@ def test_differentiating_a_setting_is_an_error_and_not_zero(name):
         ({"labels": [0, 1], "label_weight": np.ones(5)}, ValueError, "label_weight has shape"),
         ({"labels": [0]}, ValueError, r"labels has shape \(1,\)"),
         ({"labels": [0, 5]}, ValueError, "labels holds 5"),
-        ({"alpha": 0.5}, TypeError, "there is no option alpha"),
     ],
 )
 def test_bad_input_names_its_cause(options, error, message):

@@ -10,7 +10,7 @@ from jax.test_util import check_grads
 
 from pallas_ops import linear_cross_entropy
 from pallas_ops.losses.head import chunks
-from pallas_ops.losses.objectives import softmax_objective as rows
+from pallas_ops.losses.objectives.cross_entropy import CrossEntropy
 from tests import support
 from tests.support.closeness import assert_close, one_rounding
 from tests.support.losses import every_option, expected_head, random_head
@@ -245,12 +245,14 @@ def test_dropped_rows_are_skipped_in_steps(monkeypatch, reduction, wanted, chunk
     head, labels = random_head((701,), vocab=13 + wanted)  # A trace of its own, to record.
     order, seen = np.random.default_rng(0).permutation(701), []
 
-    def recording(backend, logits, labels, *arguments, **options):
-        jax.debug.callback(lambda: seen.append(len(labels)))
-        return forward(backend, logits, labels, *arguments, **options)
+    def recording(objective, backend, logits, *arguments):
+        rows = len(logits[0])
+        jax.debug.callback(lambda: seen.append(rows))
+        return original(objective, backend, logits, *arguments)
 
-    forward = getattr(rows, name := "backward" if (reduction, wanted) == ("none", 3) else "fused")
-    monkeypatch.setattr(rows, name, recording)
+    name = "backward" if (reduction, wanted) == ("none", 3) else "fused"
+    original = getattr(CrossEntropy, name)
+    monkeypatch.setattr(CrossEntropy, name, recording)
 
     @jax.jit
     def gradients(head, kept):

@@ -128,7 +128,9 @@ def test_a_concrete_label_out_of_range_is_an_error(loss, label):
         ({"reduction": "avg"}, ValueError, "reduction is 'avg'"),
         ({"reduction": "sum", "denominator": 2}, ValueError, "denominator needs reduction"),
         ({"denominator": [1, 2]}, ValueError, "denominator must be a real scalar"),
-        ({"smoothing": 0.1}, TypeError, "no option smoothing"),
+        ({"mask": np.ones(6)}, ValueError, r"mask has shape \(6,\).*size 1"),
+        ({"temperature": 0}, ValueError, "temperature holds 0"),
+        ({"temperature": [[1.0], [np.inf]]}, ValueError, "temperature holds inf"),
         ({"label_smoothing": 1.5}, ValueError, "label_smoothing is 1.5"),
         ({"z_loss": -1}, ValueError, "z_loss is -1"),
         ({"logit_scale": np.nan}, ValueError, "logit_scale is nan"),
@@ -157,7 +159,7 @@ def test_bad_input_names_its_cause(loss, options, error, message):
 def test_bad_input_to_the_single_pass():
     with pytest.raises(ValueError, match="cross_entropy_and_grad: scale must be a real scalar"):
         cross_entropy_and_grad(LOGITS, LABELS, scale=jnp.ones(2))
-    with pytest.raises(TypeError, match="no option reduction"):
+    with pytest.raises(TypeError, match="unexpected keyword argument 'reduction'"):
         cross_entropy_and_grad(LOGITS, LABELS, reduction="sum")
     with pytest.raises(TypeError, match="z_loss must be a constant, but is traced"):
         jax.jit(cross_entropy_and_grad)(LOGITS, LABELS, z_loss=0.1)
