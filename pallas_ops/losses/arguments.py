@@ -32,10 +32,10 @@ def read_logits(op: str, logits: ArrayLike, name: str = "logits") -> FromLogits:
 def read_head(
     op: str,
     head: Head[ArrayLike],
-    compute_dtype: DTypeLike | None,
-    logits_dtype: DTypeLike | None,
-    precision: lax.PrecisionLike,
-    chunk_size: int | None,
+    compute_dtype: DTypeLike | None = None,
+    logits_dtype: DTypeLike | None = None,
+    precision: lax.PrecisionLike = None,
+    chunk_size: int | None = None,
     wide_logits: bool = True,
     prefix: str = "",
 ) -> FromHeads:

@@ -18,7 +18,9 @@ def expected_rows(
     logits,
     labels,
     *,
+    mask=True,
     ignore_index=-100,
+    temperature=1.0,
     loss_start=0,
     loss_end=2**40,
     token_weights=1.0,
@@ -31,18 +33,20 @@ def expected_rows(
     logits, labels = np.asarray(logits, np.float64), np.asarray(labels)
     weights = np.ones(logits.shape[-1]) if class_weights is None else np.float64(class_weights)
     token_weights = np.broadcast_to(np.asarray(token_weights, np.float64), labels.shape)
+    mask, temperature = (np.broadcast_to(x, labels.shape) for x in (mask, np.float64(temperature)))
     starts, ends = (np.broadcast_to(x, labels.shape[:-1]) for x in (loss_start, loss_end))
     losses, lses, entropies = (np.zeros(labels.shape) for _ in range(3))
     gradient, argmax, denominator = np.zeros_like(logits), np.full(labels.shape, -1), 0.0
     for row in np.ndindex(labels.shape):
         label, u = int(labels[row]), token_weights[row]
         in_window = not row or starts[row[:-1]] <= row[-1] < ends[row[:-1]]
-        if label == ignore_index or u == 0 or not in_window:
+        if label == ignore_index or u == 0 or not in_window or not mask[row]:
             continue
         present = logits[row] != -np.inf
         z, slope = logits[row][present] * logit_scale, logit_scale
         if softcap:
             z, slope = softcap * np.tanh(z / softcap), logit_scale / np.cosh(z / softcap) ** 2
+        z, slope = z / temperature[row], slope / temperature[row]
         log_p = z - z.max() - np.log(np.exp(z - z.max()).sum())
         lse, p = z.max() - log_p.max(), np.exp(log_p)
         wanted = weights[present] * label_smoothing / present.sum()

@@ -12,11 +12,11 @@ class ExpectedTokens(NamedTuple):
     pull_back: object  # From the cotangents of those three, to those of the logits and temperature.
 
 
-def expected_tokens(logits, labels, *, mask=True, temperature=1.0, softcap=None):
+def expected_tokens(logits, labels, *, mask=True, ignore_index=-100, temperature=1.0, softcap=None):
     logits, labels = np.asarray(logits, np.float64), np.asarray(labels)
     rows = logits.shape[:-1]
     several = labels.reshape(*rows, -1)
-    chosen = (several != -100) & np.broadcast_to(mask, rows).astype(bool)[..., None]
+    chosen = (several != ignore_index) & np.broadcast_to(mask, rows).astype(bool)[..., None]
     kept = chosen.any(axis=-1, keepdims=True)
     present = np.where(kept, logits, 0) != -np.inf
     x = np.where(kept & present, logits, 0)

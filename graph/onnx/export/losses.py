@@ -24,10 +24,13 @@ def _cross_entropy(
     start: Any = None,
     end: Any = None,
     denominator: Any = None,
+    mask: Any = None,
+    temperature: Any = None,
 ) -> Value:
     logits, labels = w.widened(logits), w.value(labels)
     is_soft = labels.dtype is not None and is_float(labels.dtype)
-    logits = _capped(w, logits if op.logit_scale == 1 else op.logit_scale * logits, op.softcap)
+    scaled = logits if op.logit_scale == 1 else op.logit_scale * logits
+    logits = _tempered(w, scaled, op.softcap, temperature)
     shape = w.Shape(logits, end=-1)
     weights = w.Expand(w.like(1 if token_weights is None else token_weights, logits), shape)
     is_own_mean = op.reduction == "mean" and denominator is None
@@ -36,6 +39,8 @@ def _cross_entropy(
     weights = _in_window(w, weights, start, end)
     if op.ignore_index is not None and not is_soft:
         weights = w.Where(w.Equal(w.cast(labels, np.int64), op.ignore_index), 0, weights)
+    if mask is not None:
+        weights = w.Where(w.cast(mask, bool), weights, 0)
     dropped, absent = w.Equal(weights, 0), w.Equal(logits, -math.inf)
 
     losses, counts = -w.LogSoftmax(logits), weights
@@ -74,10 +79,13 @@ def _linear_cross_entropy(
 def _log_probs(
     op: Any, w: Writer, logits: Value, labels: Any, mask: Any = None, temperature: Any = None
 ) -> Any:
-    logs, labels = _log_softmax(w, logits, op.softcap, temperature), w.cast(labels, np.int64)
+    logs = w.LogSoftmax(_tempered(w, w.widened(logits), op.softcap, temperature))
+    labels = w.cast(labels, np.int64)
     # One label a row, or several.
     columns = w.Reshape(labels, w.Concat(w.Shape(logs, end=-1), [-1], axis=0))
-    kept = ~w.Equal(columns, -100)
+    kept = (
+        w.Equal(columns, columns) if op.ignore_index is None else ~w.Equal(columns, op.ignore_index)
+    )
     kept = kept if mask is None else kept & w.Unsqueeze(w.cast(mask, bool), [-1])
     chosen = w.Where(kept, _at_labels(w, logs, columns), 0)
     chosen = w.Reshape(chosen, w.Shape(labels))
@@ -106,8 +114,8 @@ def _distillation(
     label_weight: Any = None,
     denominator: Any = None,
 ) -> Value:
-    q = _log_softmax(w, logits, op.softcap, temperature)
-    p = _log_softmax(w, w.like(teacher_logits, q), op.teacher_softcap, temperature)
+    q = w.LogSoftmax(_tempered(w, w.widened(logits), op.softcap, temperature))
+    p = w.LogSoftmax(_tempered(w, w.like(teacher_logits, q), op.teacher_softcap, temperature))
     if op.beta in (0, 1):
         rows = _expectation(w, q, q - p) if op.beta else _expectation(w, p, p - q)
     else:
@@ -167,20 +175,15 @@ def _at_labels(w: Writer, values: Value, labels: Value) -> Value:
     return w.Where(is_class, chosen, math.nan)
 
 
-def _capped(w: Writer, logits: Value, softcap: float | None) -> Value:
-    """An absent class stays at minus infinity."""
-    if not softcap:
+def _tempered(w: Writer, logits: Value, softcap: float | None, temperature: Any) -> Value:
+    """The logits after the cap and the temperature. An absent class stays at minus infinity."""
+    if softcap:
+        logits = w.Where(w.Equal(logits, -math.inf), logits, softcap * w.Tanh(logits / softcap))
+    if temperature is None:
         return logits
-    return w.Where(w.Equal(logits, -math.inf), logits, softcap * w.Tanh(logits / softcap))
-
-
-def _log_softmax(w: Writer, logits: Value, softcap: float | None, temperature: Any) -> Value:
-    logits = _capped(w, w.widened(logits), softcap)
-    if temperature is not None:
-        temperature = w.like(temperature, logits)
-        is_valid = (temperature > 0) & (temperature < math.inf)
-        logits /= w.Unsqueeze(w.Where(is_valid, temperature, math.nan), [-1])
-    return w.LogSoftmax(logits)
+    temperature = w.like(temperature, logits)
+    is_valid = (temperature > 0) & (temperature < math.inf)
+    return logits / w.Unsqueeze(w.Where(is_valid, temperature, math.nan), [-1])
 
 
 def _expectation(w: Writer, logs: Value, x: Value) -> Value:

@@ -20,7 +20,7 @@ class FusedLoss(Op, has_kernel=True):
         return self.settings() | inputs | {"implementation": context.implementation}
 
     def head_keywords(self, context: Context, hidden: Array, *optional: Array | None) -> Any:
-        """`keywords`, with the type that `mixed_precision` gives to products of float32."""
+        """`keywords`, with the type that `mixed_precision` gives to matmuls of float32."""
         keywords = self.keywords(context, *optional)
         is_float32 = (keywords["compute_dtype"] or hidden.dtype) == "float32"
         if is_float32 and context.compute_dtype is not None:
@@ -50,11 +50,14 @@ class CrossEntropy(_CrossEntropy):
         loss_start: Array | None = None,
         loss_end: Array | None = None,
         denominator: Fixed | None = None,
+        mask: Array | None = None,
+        temperature: Array | None = None,
         *,
         context: Context,
     ) -> Array:
         optional = token_weights, class_weights, loss_start, loss_end, denominator
-        return pallas_ops.cross_entropy(logits, labels, **self.keywords(context, *optional))
+        keywords = self.keywords(context, *optional, mask, temperature)
+        return pallas_ops.cross_entropy(logits, labels, **keywords)
 
 
 class LinearCrossEntropy(_CrossEntropy):
@@ -76,9 +79,11 @@ class LinearCrossEntropy(_CrossEntropy):
         loss_start: Array | None = None,
         loss_end: Array | None = None,
         denominator: Fixed | None = None,
+        mask: Array | None = None,
+        temperature: Array | None = None,
         *,
         context: Context,
     ) -> Array:
         optional = bias, token_weights, class_weights, loss_start, loss_end, denominator
-        keywords = self.head_keywords(context, hidden, *optional)
+        keywords = self.head_keywords(context, hidden, *optional, mask, temperature)
         return pallas_ops.linear_cross_entropy(hidden, weight, labels, **keywords)

@@ -16,6 +16,7 @@ __all__ = ["LinearLogProbs", "LinearTokenLoss", "LogProbs"]
 
 class _Tokens(FusedLoss):
     _: dataclasses.KW_ONLY
+    ignore_index: int | None = -100
     softcap: float | None = None
 
 

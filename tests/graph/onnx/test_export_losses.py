@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from graph import export_onnx, ops
-from tests.graph.helpers import graph_of, normal
+from tests.graph.helpers import graph_of, normal, run
 from tests.support.closeness import assert_close
 from tests.support.losses import expected_rows
 from tests.support.onnx_models import run_onnxruntime
+from tests.support.tokens import expected_tokens
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 F32 = np.float32
@@ -73,3 +74,33 @@ def test_a_float16_head_has_float32_logits(tmp_path):
     hidden[..., 0], weight[:, 0] = 30, 30
     got = exported(tmp_path, ops.LinearCrossEntropy("none"), hidden, weight, LABELS)
     assert_close(got, expected_rows(np.float64(hidden) @ np.float64(weight).T, LABELS).losses, 3e-4)
+
+
+@pytest.mark.parametrize("through_a_file", [False, True])
+def test_every_loss_takes_a_mask_a_temperature_and_an_ignored_label(tmp_path, through_a_file):
+    labels, mask = np.int32([[0, 1, 2], [3, 4, 9]]), np.int32([[1, 0, 2], [1, 1, 1]])
+    temperature = F32([[0.5, -1, 1], [2, 3, 0]])  # The bad ones are in dropped rows.
+    settings = {"ignore_index": 9, "softcap": 4.0}
+
+    def build(logits, labels, mask, temperature):
+        head, rows = (logits, np.eye(5, dtype=F32), labels), {"mask": mask}
+        rows["temperature"] = temperature
+        return (
+            ops.CrossEntropy(label_smoothing=0.1, **settings)(logits, labels, **rows),
+            ops.LinearCrossEntropy("none", label_smoothing=0.1, **settings)(*head, **rows),
+            ops.LogProbs(**settings)(logits, labels, **rows),
+            ops.LinearLogProbs(**settings)(*head, **rows),
+        )
+
+    settings_and_rows = settings | {"mask": mask, "temperature": temperature}
+    rows = expected_rows(LOGITS, labels, label_smoothing=0.1, **settings_and_rows).losses
+    logs = expected_tokens(LOGITS, labels, **settings_and_rows).log_probs
+    inputs = LOGITS, labels, mask, temperature
+    got = exported(tmp_path, build, *inputs) if through_a_file else run(build, *inputs)
+    assert_close(list(got), [rows.sum() / 4, rows, logs, logs])
+
+
+def test_with_no_ignored_label_every_negative_one_is_out_of_range(tmp_path):
+    inputs = np.zeros((2, 5), F32), np.int32([0, -100])
+    got = exported(tmp_path, ops.LogProbs(ignore_index=None), *inputs)
+    assert_close(got, np.array([-np.log(5), np.nan]))

@@ -82,6 +82,36 @@ def test_stats_have_gradients(implementation, loss, vocab, options):
     assert_slopes(jax.jit(jax.grad(total))(head), want, head)
 
 
+@sweep(
+    implementation=IMPLEMENTATIONS,
+    loss=[of_logits, of_head],
+    reduction=["mean", "none"],
+    vocab=[11, 2101],
+    quick={"implementation": "xla", "loss": of_head, "reduction": "mean", "vocab": 11},
+    slow=["implementation", "loss reduction vocab"],
+)
+def test_the_temperature_has_a_gradient(implementation, loss, reduction, vocab):
+    head, labels = random_head(ROWS, vocab)
+    options = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 9.0, "mask": WEIGHTS > 0}
+    stats = reduction == "none"
+
+    def total(head, temperature):
+        given = options | {"temperature": temperature, "reduction": reduction}
+        if not stats:
+            return loss(head, labels, **given)
+        rows, found = loss(head, labels, return_stats=True, **given)
+        return (D_LOSS * rows + D_LSE * found.lse + D_ENTROPY * found.entropy).sum()
+
+    def want(head, temperature):
+        rows = expected_rows(logits_of(head), labels, temperature=temperature, **options)
+        return (
+            reduced(rows, reduction) + stats * (D_LSE * rows.lse + D_ENTROPY * rows.entropy).sum()
+        )
+
+    # The masked row's temperature is 0.
+    assert_slopes(jax.jit(jax.grad(total, (0, 1)))(head, WEIGHTS), want, head, WEIGHTS)
+
+
 def weighted(loss, labels, reduction, head, token_weights, class_weights, **options):
     options |= {"token_weights": token_weights, "class_weights": class_weights, "z_loss": 0.01}
     value = loss(head, labels, reduction=reduction, **options)
