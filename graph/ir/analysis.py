@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import collections
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ..op.schema import Role
@@ -21,6 +22,22 @@ def live_nodes(graph: Graph, keep: Sequence[Node] = ()) -> list[Node]:
         if index in live:
             live.update(graph.nodes[index].producers)
     return [graph.nodes[index] for index in order if index in live]
+
+
+def readers(
+    graph: Graph, producers: Callable[[Node], list[int]] = lambda node: node.producers
+) -> dict[int, set[Node]]:
+    """The live nodes that read each node."""
+    found: dict[int, set[Node]] = collections.defaultdict(set)
+    for node in live_nodes(graph):
+        for index in producers(node):
+            found[index].add(node)
+    return found
+
+
+def value_readers(graph: Graph) -> dict[int, set[Node]]:
+    """Those of the `readers` that need more than a shape."""
+    return readers(graph, value_producers)
 
 
 def all_nodes(graph: Graph) -> Iterator[Node]:

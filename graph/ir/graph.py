@@ -407,13 +407,6 @@ class Graph:
         """Graphviz source."""
         return upward.display.to_dot(self)
 
-    def rewritten(self, changes: Mapping[int, Node | None]) -> "Graph":
-        """A copy in which some nodes are replaced by others, or by `None` to drop them.
-
-        New nodes take the indices that follow the last node's, in order.
-        """
-        return upward.passes.replace_nodes(self, changes)
-
     def optimise(self) -> "Graph":
         """A graph for inference: `Conv2d`, `BatchNorm2d` and `Silu` become `Conv2dBnSilu`."""
         return upward.passes.fuse_conv_bn_silu(self)

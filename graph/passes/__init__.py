@@ -1,6 +1,6 @@
 """Functions from graph to graph, each built on `rewrite`.
 
-Each leaves its input alone, keeps every weight's name, and takes time linear in the graph's size.
+Each leaves its input alone, renames no weight, and takes time linear in the graph's size.
 """
 
 from .adapters import lora, merge_lora
@@ -8,9 +8,9 @@ from .checkpointing import checkpoint
 from .conv_bn_silu import fuse_conv_bn_silu
 from .cutting import cut
 from .elementwise_chains import fuse_elementwise_chains
-from .patterns.prepare import prepare_for_compiling
+from .patterns import prepare_for_compiling
 from .precision import mixed_precision
-from .rewriter import Rewriter, replace_nodes, rewrite
+from .rewriter import Rewriter, rewrite
 
 __all__ = [
     "Rewriter",
@@ -22,6 +22,5 @@ __all__ = [
     "merge_lora",
     "mixed_precision",
     "prepare_for_compiling",
-    "replace_nodes",
     "rewrite",
 ]

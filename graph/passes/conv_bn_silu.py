@@ -2,15 +2,26 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeVar
 
 from .. import ops
-from ..ir import Graph, Node
-from .rewriter import Replacement, Rewriter, rewrite
+from ..ir import Graph
+from .matcher import Is, Match, apply_rules, replaces
+from .rewriter import Replacement
+
+T = TypeVar("T")
+
+_CONV = Is(ops.Conv2d, "x", where=lambda node: not node.op.settings()["bias"], absorb=True)
+_NORM = Is(
+    ops.BatchNorm2d,
+    _CONV,
+    where=lambda node: node.op.settings()["track_running_stats"],
+    absorb=True,
+)
 
 
 def fuse_conv_bn_silu(graph: Graph) -> Graph:
-    fused = rewrite(graph, _fuse)
+    fused = apply_rules(graph, [_fuse])
     kept = {name for node in fused.nodes for name in node.weight_names.values()}
     for node in graph.nodes:
         for name in node.weight_names.values():
@@ -26,27 +37,20 @@ def _fusion_of(conv: ops.Conv2d, bn: ops.BatchNorm2d) -> tuple[ops.Conv2dBnSilu,
     return op, list(op.weights())
 
 
-def _fuse(rewriter: Rewriter, silu: Node) -> Replacement | None:
-    if not (
-        type(silu.op) is ops.Silu
-        and (bn := rewriter.absorbable(silu.inputs[0], ops.BatchNorm2d))
-        and (conv := rewriter.absorbable(bn.inputs[0], ops.Conv2d))
-        and bn.op.settings()["track_running_stats"]
-        and not conv.op.settings()["bias"]
-    ):
-        return None
-    rewriter.drop(conv, bn)
+@replaces(Is(ops.Silu, _NORM))
+def _fuse(match: Match) -> Replacement:
+    rewriter, (conv, bn, _) = match.rewriter, match.nodes
     op, weights = _fusion_of(conv.op, bn.op)
     names = _under("conv", conv.weight_names) | _under("bn", bn.weight_names)
     tied = _under("conv", conv.tied_edges) | _under("bn", bn.tied_edges)
     return lambda: rewriter.add(
         op,
         conv.name,
-        rewriter.value(conv.inputs[0]),
+        match.value("x"),
         weights={local: rewriter.value(tied[local]) for local in weights if local in tied},
         weight_names={local: names[local] for local in weights if local in names},
     )
 
 
-def _under(scope: str, entries: Mapping[str, Any]) -> dict[str, Any]:
+def _under(scope: str, entries: Mapping[str, T]) -> dict[str, T]:
     return {f"{scope}.{name}": entry for name, entry in entries.items()}

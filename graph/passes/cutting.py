@@ -30,7 +30,7 @@ def cut(graph: Graph, outputs: Values, inputs: Values | None = None) -> Graph:
     if inputs is not None and missing:
         raise ValueError(f"cut: the outputs also depend on {', '.join(missing)}; add to inputs.")
 
-    rewriter = Rewriter(graph, lambda rewriter, node: None, False, None)
+    rewriter = Rewriter(graph)
     for edge, name in starts.items():
         tensor = Tensor(graph, edge)
         op = tensor.node.op

@@ -4,7 +4,8 @@ from .. import ops
 from ..ir import Graph, Node
 from ..ir.analysis import shape_deciding
 from ..ops.composite import is_fusable_elementwise
-from .rewriter import Replacement, Rewriter, rewrite
+from .matcher import Chain, Is, Match, apply_rules, replaces
+from .rewriter import Replacement
 
 
 def fuse_elementwise_chains(graph: Graph) -> Graph:
@@ -16,17 +17,11 @@ def fuse_elementwise_chains(graph: Graph) -> Graph:
         may_decide_shape = node.op.folds if node.graph is not graph else node.index in static
         return is_fusable_elementwise(node.op) and not may_decide_shape
 
-    def fuse(rewriter: Rewriter, last: Node) -> Replacement | None:
-        chain: list[Node] = []
-        node: Node | None = last
-        while node and is_fusable(node):
-            chain.append(node)
-            node = rewriter.absorbable(node.inputs[0])
-        if len(chain) < 2:
-            return None
-        rewriter.drop(*chain[1:])
-        groups = (n.op.members if isinstance(n.op, ops.Fused) else (n.op,) for n in chain[::-1])
+    @replaces(Is((), Chain(Is((), where=is_fusable, absorb=True)), where=is_fusable))
+    def fuse(match: Match) -> Replacement:
+        rewriter, chain = match.rewriter, match.nodes
+        groups = (n.op.members if isinstance(n.op, ops.Fused) else (n.op,) for n in chain)
         fused = ops.Fused(tuple(op for group in groups for op in group))
-        return lambda: rewriter.add(fused, last.name, rewriter.value(chain[-1].inputs[0]))
+        return lambda: rewriter.add(fused, match.root.name, rewriter.value(chain[0].inputs[0]))
 
-    return rewrite(graph, fuse)
+    return apply_rules(graph, [fuse])

@@ -42,8 +42,7 @@ def merge_modes(evaluation: Graph, training: Graph) -> Graph:
     node reads a `ByMode` wherever its inputs differ, so no choice of pairs changes a result.
     Values have the names that they have in `evaluation`.
     """
-    first = Rewriter(evaluation, lambda rewriter, node: None, False, None)
-    second = Rewriter(training, lambda rewriter, node: None, False, None)
+    first, second = Rewriter(evaluation), Rewriter(training)
     merged = second.target = first.target
     merged.modules |= training.modules | evaluation.modules
     sources: dict[Hashable, Tensor] = {}
@@ -99,7 +98,7 @@ def _aligned(one: Graph, other: Graph) -> list[tuple[Node | None, Node | None]]:
     """The nodes of both graphs, each in its own order, with those that are alike in pairs."""
 
     def key(node: Node) -> Hashable:
-        # A product is paired only with one of the same weight, where `lora` will look for it.
+        # A matmul is paired only with one of the same weight, where `lora` will look for it.
         reads = tuple(x and (_source_key(node.graph.nodes[x.node]),) for x in node.inputs)
         return node.module, node.op, node.num_outputs, reads
 

@@ -5,18 +5,23 @@ No type is copied, so the new graph derives its own, when they are read.
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast, overload
+
+from jax.typing import ArrayLike
 
 from ..ir import Edge, Graph, Node, Tensor
 from ..ir.analysis import live_nodes
-from ..ir.ordering import sort_topologically
 from ..op import Op
 from ..op.application import as_tuple
 from ..op.sources import Parameter
 
-#: Records what replaces a node, and returns a tensor for each of the node's results.
-Replacement = Callable[[], Any]
+T = TypeVar("T")
+#: A tensor for each of a node's results.
+Results = Tensor | tuple[Tensor, ...]
+#: Records what replaces a node.
+Replacement = Callable[[], Results]
 Rule = Callable[["Rewriter", Node], Replacement | None]
 
 
@@ -36,44 +41,53 @@ def require_graph(graph: Graph) -> None:
         raise TypeError(f"A pass takes a graph, before it is compiled, but got {graph!r}.")
 
 
+def _keep(rewriter: "Rewriter", node: Node) -> None:
+    """The rule that replaces nothing."""
+
+
 def with_policy(graph: Graph, **changes: Any) -> Graph:
     """A copy of `graph` with some fields of its `Policy` changed."""
-    copy = rewrite(graph, lambda rewriter, node: None)
+    copy = rewrite(graph, _keep)
     copy.policy = dataclasses.replace(graph.policy, **changes)
     return copy
-
-
-def replace_nodes(graph: Graph, changes: Mapping[int, Node | None]) -> Graph:
-    """What `Graph.rewritten` returns."""
-    nodes = list((dict(enumerate(graph.nodes)) | dict(changes)).values())
-    producers = [node.producers if node else [] for node in nodes]
-    order = sort_topologically(producers, [node.name if node else "" for node in nodes])
-    kept = (dataclasses.replace(node, index=i) for i in order if (node := nodes[i]))
-    return Rewriter(graph, lambda rewriter, node: None, False, graph.parent).replay(kept, {})
 
 
 class Rewriter:
     """Records `source` again as `target`. A rule gets one for each graph and subgraph."""
 
-    def __init__(self, source: Graph, rule: Rule, prune: bool, parent: Graph | None) -> None:
+    def __init__(
+        self, source: Graph, rule: Rule = _keep, prune: bool = False, parent: Graph | None = None
+    ) -> None:
         self.source, self.target = source, source.blank(parent)
         self._rule, self._prune = rule, prune
         self._uses: collections.Counter[int] = collections.Counter()
         self._dropped: set[int] = set()
         self._values: dict[Edge, Tensor] = {}
+        self._analyses: dict[Callable[[Graph], object], object] = {}
         #: For each `Input` node that stands for a captured value, that value in the parent.
-        self._captured: dict[int, Any] = {
-            index: parent and Tensor(parent, edge) for edge, index in source.captures.items()
-        }
+        self._captured = {i: Tensor(parent, edge) for edge, i in source.captures.items() if parent}
 
     # For a rule
 
-    def absorbable(self, edge: Edge | None, *kinds: type[Op]) -> Node | None:
-        """The producer of `edge`, if nothing else reads it and it is exactly one of any `kinds`."""
+    def absorbable(self, edge: Edge | None, *classes: type[Op]) -> Node | None:
+        """The producer of `edge`, if nothing else reads it and its op is of one of any `classes`."""
         if edge is None or self._uses[edge.node] != 1:
             return None
         node = self.source.nodes[edge.node]
-        return node if not kinds or type(node.op) in kinds else None
+        return node if not classes or type(node.op) in classes else None
+
+    def is_output(self, node: Node) -> bool:
+        return node.index in self._outputs
+
+    @functools.cached_property
+    def _outputs(self) -> set[int]:
+        return {edge.node for edge in self.source.outputs}
+
+    def analysis(self, analyse: Callable[[Graph], T]) -> T:
+        """`analyse(source)`, which is computed once."""
+        if analyse not in self._analyses:
+            self._analyses[analyse] = analyse(self.source)
+        return cast(T, self._analyses[analyse])
 
     def drop(self, *nodes: Node) -> None:
         """Leaves out nodes whose work a replacement takes over."""
@@ -81,11 +95,15 @@ class Rewriter:
 
     # For a replacement
 
-    def value(self, edge: Edge | None) -> Any:
+    @overload
+    def value(self, edge: Edge) -> Tensor: ...
+    @overload
+    def value(self, edge: Edge | None) -> Tensor | None: ...
+    def value(self, edge: Edge | None) -> Tensor | None:
         """The tensor of `target` for an edge of `source`; `None` for an absent input."""
-        return edge and self._values[edge]
+        return self._values[edge] if edge else None
 
-    def add(self, op: Op, name: str, *inputs: Any, **options: Any) -> Tensor:
+    def add(self, op: Op, name: str, *inputs: Tensor | ArrayLike | None, **options: Any) -> Tensor:
         """Records a node with one result. `options` go to `add_node`."""
         return self.target.add_node(op, inputs, name=name, num_outputs=1, **options)
 
@@ -99,13 +117,13 @@ class Rewriter:
         name = node.weight_names[local]  # Given twice, since the node may stay and own it too.
         return self.add(Parameter(weight), name, weight_names={"": name})
 
-    def copy(self, node: Node, inputs: Iterable[Any] | None = None) -> Any:
+    def copy(self, node: Node, inputs: Iterable[Tensor | None] | None = None) -> Results:
         """Records `node` again, on other `inputs` if given: one for each of `node.inputs`."""
         if node.index in self._captured:
             return self.target.capture(self._captured[node.index])
-        values = list(map(self.value, node.inputs) if inputs is None else inputs)
+        values = [self.value(edge) for edge in node.inputs] if inputs is None else list(inputs)
         own = node.num_arguments + len(node.tied)
-        captured, bodies = iter(values[own:]), {}
+        captured, bodies = (x for x in values[own:] if x is not None), {}
         for field, body in vars(node.op).items():
             if isinstance(body, Graph):
                 inner = Rewriter(body, self._rule, self._prune, self.target)
@@ -126,14 +144,10 @@ class Rewriter:
             for node in reversed(nodes)
             if node.index not in self._dropped and node.index not in self._captured
         }
-        return self.replay((n for n in nodes if n.index not in self._dropped), replacements)
-
-    def replay(
-        self, nodes: Iterable[Node], replacements: Mapping[int, Replacement | None]
-    ) -> Graph:
         for node in nodes:
-            self.record(node, replacements.get(node.index))
-        return self.finish(self.source.outputs, self.source.output_names)
+            if node.index not in self._dropped:
+                self.record(node, replacements.get(node.index))
+        return self.finish(source.outputs, source.output_names)
 
     def record(self, node: Node, replacement: Replacement | None = None) -> None:
         for i, tensor in enumerate(as_tuple(replacement() if replacement else self.copy(node))):
@@ -144,7 +158,7 @@ class Rewriter:
         self._values.setdefault(edge, tensor)
 
     def finish(self, outputs: Iterable[Edge], names: Iterable[str]) -> Graph:
-        self.target.output(*map(self.value, outputs))
+        self.target.output(*(self._values[edge] for edge in outputs))
         self.target.output_names = list(names)
         self.target.lazy = self.source.lazy
         for name, edge in self.source.value_names.items():

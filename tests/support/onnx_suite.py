@@ -15,7 +15,7 @@ from jax.test_util import check_grads
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
-from graph import Tensor, load_onnx, ops
+from graph import Tensor, load_onnx, ops, passes
 from graph.ir.analysis import edges_with_role
 from graph.onnx import backend
 from graph.op import Role
@@ -121,11 +121,15 @@ def with_constant_shapes(graph, feeds):
     """`graph` with constants for its shape-giving inputs, or `graph` itself if it has none."""
     needed = _shape_giving(graph)
     constants = {
-        node.index: dataclasses.replace(node, op=ops.Constant(feeds[node.name]))
+        node: ops.Constant(feeds[node.name])
         for node in graph.inputs
         if node.index in needed and isinstance(feeds[node.name], np.ndarray)
     }
-    return graph.rewritten(constants) if constants else graph
+
+    def fix(rewriter, node):
+        return (lambda: rewriter.add(constants[node], node.name)) if node in constants else None
+
+    return passes.rewrite(graph, fix) if constants else graph
 
 
 def is_jittable(case):

@@ -1,31 +1,57 @@
-"""Attention that a graph spells out as products, masks and a softmax."""
+"""Attention that a graph spells out as matmuls, masks and a softmax."""
 
 import dataclasses
 import functools
 import math
 import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ... import ops
+from ...ir import Node
 from ...op import Array, Context, Op, Value, to_device
 from ...ops.attention import dispatch
 from ...ops.attention.scores import Scoring
 from ...ops.common import is_float, widened
-from ...ops.maths.arithmetic import Add, Div, Mul
-from ...ops.maths.logic import Where
-from ...ops.nn.softmax import Softmax
-from ...ops.tensor.casts import Cast
-from ...ops.tensor.structure import Reshape
-from .replay import Idiom, Scaling, Step, number, require
+from ..matcher import Is, Match, replaces
+from ..rewriter import Replacement
+from .region import ARITHMETIC, COPIES, Region, Scaling, Step, number, path_from, producers, require
 
 # A finite mask of this or less leaves a key no weight, unless the whole row is masked.
 _MASK_THRESHOLD = -1e4
 
+_SCORES = path_from(Is(ops.MatMul), {**ARITHMETIC, **COPIES, ops.Where: (1, 2)})
+_PROBABILITIES = path_from(
+    Is(ops.Softmax, _SCORES), {**COPIES, ops.Where: (2,), ops.Dropout: (0,), ops.Identity: (0,)}
+)
 
-class SpelledOutAttention(Idiom):
+
+@replaces(Is(ops.MatMul, _PROBABILITIES))
+def attention(match: Match) -> Replacement | None:
+    path, masks, is_after_softmax = list[Node](), list[Node](), False
+    for node in match.nodes:
+        is_after_softmax |= type(node.op) is ops.Softmax
+        if type(node.op) is ops.Add:
+            masks += [x for x in producers(node) if type(x.op) is ops.Where and x not in path]
+        elif type(node.op) is ops.Where and is_after_softmax:
+            if not (check := _nan_check(node)):
+                return None
+            path.append(check)
+        path.append(node)
+    if any(map(match.rewriter.is_output, path[:-1])):
+        return None
+    return SpelledOutAttention.replacing(match.rewriter, path, masks)
+
+
+def _nan_check(where: Node) -> Node | None:
+    """The `IsNaN` in `Where(IsNaN(p), 0, p)`, which PyTorch writes for a row that is all masked."""
+    check = producers(where)[0]
+    return check if type(check.op) is ops.IsNaN and check.inputs[0] == where.inputs[2] else None
+
+
+class SpelledOutAttention(Region):
     """From `query @ keys` to `probabilities @ value`. With few scores, the members just run.
 
     Not so in a half type, to which they would round the scores, and in float16 overflow.
@@ -35,7 +61,7 @@ class SpelledOutAttention(Idiom):
         overflows = context.compute_dtype == np.float16
         return dataclasses.replace(context, compute_dtype=None) if overflows else context
 
-    def lean(self, steps: list[Step], context: Context) -> Value:
+    def fused(self, steps: list[Step], context: Context) -> Value:
         query, keys = map(to_device, steps[0].operands)
         value = to_device(steps[-1].other)
         for x in (query, keys, value):
@@ -45,20 +71,20 @@ class SpelledOutAttention(Idiom):
         require(is_half or (has_many and context.implementation != "reference"))
         require(query.shape[-1] == keys.shape[-2] and keys.shape[-1] == value.shape[-2])
         scores = _Scores(query, keys)
-        softmax = next(i for i, step in enumerate(steps) if type(step.op) is Softmax)
+        softmax = next(i for i, step in enumerate(steps) if type(step.op) is ops.Softmax)
         for step in steps[1:softmax]:
             scores.absorb(step, context)
         require(steps[softmax].op.settings()["dim"] in (-1, len(scores.shape) - 1))
         for step in steps[softmax + 1 : -1]:  # The others only cast, or replace NaN with 0.
-            if type(step.op) is Reshape:
+            if type(step.op) is ops.Reshape:
                 scores.absorb(step, context)
-            elif type(step.op) is Where:
+            elif type(step.op) is ops.Where:
                 require(number(step.operands[1]) == 0)
         return scores.attend(value, context)
 
 
 class _Scores:
-    """Scores that are not computed: the operands of their product, and what is done to it."""
+    """Scores that are not computed: the operands of their matmul, and what is done to it."""
 
     def __init__(self, query: Array, keys: Array) -> None:
         batch = _broadcast(query.shape[:-2], keys.shape[:-2])
@@ -72,20 +98,20 @@ class _Scores:
         self.masks: list[tuple[Array, float, bool]] = []
 
     def absorb(self, step: Step, context: Context) -> None:
-        kind, is_plain = type(step.op), not (self.biases or self.masks)
-        if kind is Cast or (is_plain and self.scaling.absorb(step, len(self.shape))):
+        op_class, is_plain = type(step.op), not (self.biases or self.masks)
+        if op_class is ops.Cast or (is_plain and self.scaling.absorb(step, len(self.shape))):
             return
-        if kind is Reshape:
+        if op_class is ops.Reshape:
             self._reshape(step, context)
-        elif kind is Where:
+        elif op_class is ops.Where:
             self._mask(step.operands, step.position, replaces=True)
-        elif kind is Add:
+        elif op_class is ops.Add:
             self._add(step)
         else:  # A learned temperature, or a scale after a bias.
-            require(kind is Mul or (kind is Div and step.position == 0))
+            require(op_class is ops.Mul or (op_class is ops.Div and step.position == 0))
             factor = self._operand(step.other)
             require(factor.shape[-1] == 1 and not self.masks and self.scaling.outer is None)
-            apply = operator.mul if kind is Mul else operator.truediv
+            apply = operator.mul if op_class is ops.Mul else operator.truediv
             self.query = apply(self.query, factor).astype(self.query.dtype)
             self.biases = [apply(bias, factor) for bias in self.biases]
 
@@ -106,7 +132,7 @@ class _Scores:
 
     def _add(self, step: Step) -> None:
         op, operands = step.sources[1 - step.position] or (None, [])
-        if type(op) is Where:
+        if type(op) is ops.Where:
             choices = [number(x) for x in operands[1:]]
             for kept, (zero, fill) in enumerate((choices, choices[::-1]), 1):
                 if zero == 0 and fill is not None and fill <= _MASK_THRESHOLD:
@@ -170,7 +196,7 @@ class _Attend(Op):
         return dispatch.attention(query, key, value, scoring, None, context.implementation)
 
 
-def _broadcast(a: tuple[Any, ...], b: tuple[Any, ...]) -> tuple[Any, ...]:
+def _broadcast(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     require(all(m == n or 1 in (m, n) for m, n in zip(a[::-1], b[::-1], strict=False)))
     return jnp.broadcast_shapes(a, b)
 

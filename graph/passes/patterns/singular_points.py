@@ -3,21 +3,17 @@
 The nodes of `std` have a NaN gradient for a constant row, and those of `logsigmoid` overflow.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 
 from ... import ops
-from ...ir import Edge, Graph, Node
+from ...ir import Node, Tensor
 from ...op import Array, Context, Op
 from ...op.values import is_float, is_static
-from ..rewriter import Replacement, Rewriter
-
-_SUMS = (ops.ReduceSum, ops.ReduceMean, ops.ReduceSumSquare)
-# What lies between a sum of powers and its root: Bessel's correction, or a second norm.
-_FACTORS = (ops.Mul, ops.Div, ops.Cast, ops.Reshape, ops.Squeeze, ops.Unsqueeze)
-_MOST_FACTORS = 4
+from ..matcher import Is, Match, Not, Path, replaces
+from ..rewriter import Replacement, Results
 
 
 class FlatAtZero(Op):
@@ -49,105 +45,112 @@ class EvenAtTies(Op):
         return jnp.where(a == b, a / 2 + b / 2, y)
 
 
-def settle_singular_point(rewriter: Rewriter, node: Node) -> Replacement | None:
-    """A rule for `rewrite`."""
-    kind, graph = type(node.op), node.graph
-
-    def becomes(op: Op, *edges: Edge | None) -> Replacement:
-        return lambda: rewriter.add(op, node.name, *map(rewriter.value, edges))
-
-    if kind is ops.Log:
-        return _logarithm(rewriter, node)
-    if kind is ops.Sqrt and _is_scaled_sum(graph, node.inputs[0]):
-        return becomes(FlatAtZero(node.op), *node.inputs)
-    if kind is ops.Pow and _is_root_in_norm(node):
-        return becomes(FlatAtZero(node.op), *node.inputs)
-    if kind not in (ops.Clip, ops.ElemMax, ops.ElemMin) or len(node.inputs) < 2:
-        return None
-    bounds = [_constant(graph, edge) for edge in node.inputs]
-    log = _producer(graph, node.inputs[0], ops.Log)
-    if log and kind is not ops.ElemMin and not _logarithm(rewriter, log):
-
-        def clamped() -> Any:  # Binary cross-entropy clamps the logarithm of 0.
-            guarded = rewriter.add(FlatAtZero(log.op), log.name, rewriter.value(log.inputs[0]))
-            return rewriter.copy(node, [guarded, *map(rewriter.value, node.inputs[1:])])
-
-        return clamped
-    if graph.origin != "onnx":  # A recorded op keeps the gradient that it documents.
-        return None
-    if kind is ops.Clip:
-        is_relu6 = len(bounds) == 3 and _is_scalar(bounds[1], 0) and _is_scalar(bounds[2], 6)
-        return becomes(ops.Relu6(), node.inputs[0]) if is_relu6 else None
-    # With a constant it is more often a clamp, which passes the whole gradient.
-    is_pair = len(bounds) == 2 and all(bound is None for bound in bounds)
-    return becomes(EvenAtTies(node.op), *node.inputs) if is_pair else None
+def _constant(test: Callable[[np.ndarray], object], name: str | None = None) -> Is:
+    """The pattern for a constant, cast or not, whose numbers pass `test`."""
+    return Is((), name=name, where=lambda node: (x := _numbers(node)) is not None and test(x))
 
 
-def _logarithm(rewriter: Rewriter, log: Node) -> Replacement | None:
-    graph, (edge,) = log.graph, log.inputs
-
-    def of_input(op: Op, source: Node, one: Edge | None = None, sign: Any = None) -> Any:
-        def record() -> Any:
-            x = rewriter.value(source.inputs[0])
-            if one is not None:  # Zeros keep the shape and dtype that the ones gave the sum.
-                ones = rewriter.value(one)
-                is_number = isinstance(ones.node.op, ops.Constant) and ones.node.op.weak
-                zeros = 0.0 if is_number else rewriter.add(ops.Sub(), log.name, ones, ones)
-                x = rewriter.add(sign, log.name, zeros, x)
-            return rewriter.add(op, log.name, x)
-
-        return record
-
-    if sigmoid := _producer(graph, edge, ops.Sigmoid):
-        return of_input(ops.Logsigmoid(), sigmoid)
-    if softmax := _producer(graph, edge, ops.Softmax):
-        return of_input(ops.LogSoftmax(*softmax.op.settings().values()), softmax)
-    if not (total := _producer(graph, edge, ops.Add, ops.Sub)):
-        return None
-    is_sum = type(total.op) is ops.Add
-    for one, other in [total.inputs, total.inputs[::-1]][: 1 + is_sum]:
-        if (ones := _constant(graph, one)) is None or not (ones == 1).all():
-            continue
-        if is_sum and (exp := _producer(graph, other, ops.Exp)):
-            return of_input(ops.Softplus(threshold=np.inf), exp, one, ops.Add())
-        negated = _producer(graph, other, ops.Neg)
-        subtracted = (negated.inputs[0] if negated else None) if is_sum else other
-        if sigmoid := _producer(graph, subtracted, ops.Sigmoid):
-            return of_input(ops.Logsigmoid(), sigmoid, one, ops.Sub())
-    return None
-
-
-def _is_root_in_norm(power: Node) -> bool:
-    base, exponent = power.inputs[0], _constant(power.graph, power.inputs[1])
-    if exponent is None or not ((exponent > 0) & (exponent < 1)).all():
-        return False
-    return bool(_producer(power.graph, base, ops.Abs)) or _is_scaled_sum(power.graph, base)
-
-
-def _is_scaled_sum(graph: Graph, edge: Edge | None, depth: int = 0) -> bool:
-    if _producer(graph, edge, *_SUMS):
-        return True
-    if depth == _MOST_FACTORS or not (node := _producer(graph, edge, *_FACTORS)):
-        return False
-    factors = node.inputs if type(node.op) is ops.Mul else node.inputs[:1]
-    return any(_is_scaled_sum(graph, factor, depth + 1) for factor in factors)
-
-
-def _producer(graph: Graph, edge: Edge | None, *kinds: type[Op]) -> Node | None:
-    node = graph.nodes[edge.node] if edge else None
-    return node if node and type(node.op) in kinds else None
-
-
-def _constant(graph: Graph, edge: Edge | None) -> np.ndarray | None:
-    """The numbers that `edge` holds, if it is a constant, cast or not."""
-    if cast := _producer(graph, edge, ops.Cast, ops.CastLike):
-        value = _constant(graph, cast.inputs[0])
+def _numbers(node: Node) -> np.ndarray | None:
+    if type(node.op) in (ops.Cast, ops.CastLike):
+        value = _numbers(node.graph.nodes[node.producers[0]])
         # A cast could round anything else.
         return value if value is not None and np.isin(value, (0, 1, 6)).all() else None
-    node = _producer(graph, edge, ops.Constant)
-    value = np.asarray(node.op.apply()) if node else None
+    value = np.asarray(node.op.apply()) if type(node.op) is ops.Constant else None
     return None if value is None or value.dtype == object else value
 
 
-def _is_scalar(value: np.ndarray | None, number: int) -> bool:
-    return value is not None and is_float(value.dtype) and value.ndim == 0 and value == number
+# Logarithms
+
+_ONES = _constant(lambda x: (x == 1).all(), "ones")
+_SIGMOID = Is(ops.Sigmoid, "x")
+_SOFTMAX = Is(ops.Softmax, "x")
+_ONE_PLUS_EXP = Is(ops.Add, _ONES, Is(ops.Exp, "x"), commutative=True)
+_ONE_PLUS_NEGATED = Is(ops.Add, _ONES, Is(ops.Neg, _SIGMOID), commutative=True)
+_ONE_MINUS_SIGMOID = Is(ops.Sub, _ONES, _SIGMOID) | _ONE_PLUS_NEGATED
+_OTHER_LOG = Is(ops.Log, Not(_SIGMOID | _SOFTMAX | _ONE_PLUS_EXP | _ONE_MINUS_SIGMOID))
+
+
+@replaces(Is(ops.Log, _SIGMOID))
+def log_sigmoid(match: Match) -> Replacement:
+    return match.becomes(ops.Logsigmoid(), "x")
+
+
+@replaces(Is(ops.Log, _SOFTMAX))
+def log_softmax(match: Match) -> Replacement:
+    softmax, _ = match.nodes
+    return match.becomes(ops.LogSoftmax(*softmax.op.settings().values()), "x")
+
+
+@replaces(Is(ops.Log, _ONE_PLUS_EXP))
+def softplus(match: Match) -> Replacement:
+    return _of_signed_input(match, ops.Softplus(threshold=np.inf), ops.Add())
+
+
+@replaces(Is(ops.Log, _ONE_MINUS_SIGMOID))
+def log_one_minus_sigmoid(match: Match) -> Replacement:
+    return _of_signed_input(match, ops.Logsigmoid(), ops.Sub())
+
+
+def _of_signed_input(match: Match, op: Op, sign: Op) -> Replacement:
+    """`op(0 ± x)`. The zeros keep the shape and dtype that the ones gave the sum."""
+
+    def record() -> Tensor:
+        add, name, ones = match.rewriter.add, match.root.name, match.value("ones")
+        is_number = isinstance(ones.node.op, ops.Constant) and ones.node.op.weak
+        zeros = 0.0 if is_number else add(ops.Sub(), name, ones, ones)
+        return add(op, name, add(sign, name, zeros, match.value("x")))
+
+    return record
+
+
+@replaces(Is((ops.Clip, ops.ElemMax), _OTHER_LOG, where=lambda node: len(node.inputs) > 1))
+def clamped_log(match: Match) -> Replacement:
+    """Binary cross-entropy clamps the logarithm of 0."""
+    rewriter, (log, clamp) = match.rewriter, match.nodes
+
+    def record() -> Results:
+        guarded = rewriter.add(FlatAtZero(log.op), log.name, rewriter.value(log.inputs[0]))
+        return rewriter.copy(clamp, [guarded, *map(rewriter.value, clamp.inputs[1:])])
+
+    return record
+
+
+# Roots in norms
+
+_SUM = Is((ops.ReduceSum, ops.ReduceMean, ops.ReduceSumSquare))
+# What lies between a sum of powers and its root: Bessel's correction, or a second norm.
+_FACTORS = (ops.Div, ops.Cast, ops.Reshape, ops.Squeeze, ops.Unsqueeze)
+_SCALED_SUM = Path(_SUM, {ops.Mul: (0, 1), **dict.fromkeys(_FACTORS, (0,))}, max_steps=4)
+_FRACTION = _constant(lambda x: ((x > 0) & (x < 1)).all())
+
+
+@replaces(Is(ops.Sqrt, _SCALED_SUM), Is(ops.Pow, Is(ops.Abs) | _SCALED_SUM, _FRACTION))
+def root_in_norm(match: Match) -> Replacement:
+    rewriter, root = match.rewriter, match.root
+    return lambda: rewriter.add(FlatAtZero(root.op), root.name, *map(rewriter.value, root.inputs))
+
+
+# Ties. These rules are for loaded graphs: a recorded op keeps the gradient that it documents.
+
+
+def _is_loaded(node: Node) -> bool:
+    return node.graph.origin == "onnx"
+
+
+def _scalar(number: int) -> Is:
+    return _constant(lambda x: is_float(x.dtype) and x.ndim == 0 and x == number)
+
+
+@replaces(Is(ops.Clip, "x", _scalar(0), _scalar(6), where=_is_loaded))
+def relu6(match: Match) -> Replacement:
+    return match.becomes(ops.Relu6(), "x")
+
+
+# With a constant it is more often a clamp, which passes the whole gradient.
+_A, _B = (Is((), name=name, where=lambda node: _numbers(node) is None) for name in "ab")
+
+
+@replaces(Is((ops.ElemMax, ops.ElemMin), _A, _B, where=_is_loaded))
+def even_at_ties(match: Match) -> Replacement | None:
+    is_pair = len(match.root.inputs) == 2
+    return match.becomes(EvenAtTies(match.root.op), "a", "b") if is_pair else None

@@ -1,56 +1,86 @@
 """Gives quantisers a straight-through gradient (Bengio et al., 2013).
 
-Integer codes can't carry a gradient, so each gets a float twin that does. Where codes become
-floats again, the twin takes the result's place.
+Integer codes can't carry a gradient, so each gets a float surrogate that does. Where codes become
+floats again, the surrogate takes the result's place.
 """
 
 import functools
-from typing import Any
+
+import jax.numpy as jnp
 
 from ... import ops
-from ...ir import Edge, Node, Tensor
-from ...op import Op, Role
+from ...ir import Edge, Graph, Node, Tensor
+from ...op import Array, Context, MaybeStatic, Op, Role, Value, to_device
 from ...op.application import as_tuple
 from ...op.values import is_float
-from ...ops.quantised.straight_through import StraightThrough
+from ...ops.quantised.linear import without_rounding
+from ...ops.quantised.straight_through import with_gradient_of
+from ..matcher import Is, Match, replaces
 from ..rewriter import Replacement, Rewriter
 
 
-class Twins:
-    """A rule for the graph that `rewriter` reads."""
+class StraightThrough(Op):
+    """Float surrogates for the results of `op`, with the gradients that it has without rounding.
 
-    def __init__(self, rewriter: Rewriter) -> None:
-        self.rewriter = rewriter
-        self._twins: dict[Edge, Tensor] = {}
-        self._nodes: set[Node] = set()
-        codes: set[Edge] = set()
-        for node in rewriter.source.nodes:
+    The inputs are the `count` results of `op`, and then its inputs, with surrogates for any codes.
+    """
+
+    op: Op
+    count: int
+
+    def apply(self, *values: MaybeStatic, context: Context) -> tuple[Array, ...]:
+        with without_rounding():
+            smooth = as_tuple(context.call(self.op, *values[self.count :]))
+        pairs = zip(values[: self.count], smooth, strict=False)
+        return tuple(with_gradient_of(_as_float(x), _as_float(y)) for x, y in pairs)
+
+
+def _as_float(x: Value) -> Array:
+    x = to_device(x)
+    return x if is_float(x.dtype) and x.dtype.itemsize > 1 else x.astype(jnp.float32)
+
+
+# Any op may read codes, and another rule's replacement would cut off their gradient.
+@replaces(Is(()), priority=1)
+def straight_through(match: Match) -> Replacement | None:
+    codes = match.rewriter.analysis(_Codes)
+    if match.root not in codes.nodes:
+        return None
+    return functools.partial(codes.record, match.rewriter, match.root)
+
+
+class _Codes:
+    """Follows integer codes from each quantiser to the nodes that make floats of them."""
+
+    def __init__(self, graph: Graph) -> None:
+        #: The nodes that make codes, or that a gradient passes through on its way to some.
+        self.nodes: set[Node] = set()
+        self._edges: set[Edge] = set()
+        self._surrogates: dict[Edge, Tensor] = {}
+        edges = self._edges
+        for node in graph.nodes:
             if isinstance(node.op, ops.QuantizeLinear | ops.DynamicQuantizeLinear):
-                self._nodes.add(node)
-                codes.add(Edge(node.index))
-            elif codes and any(node.inputs[i] in codes for i in _carriers(node)):
-                self._nodes.add(node)
+                self.nodes.add(node)
+                edges.add(Edge(node.index))
+            elif edges and any(node.inputs[i] in edges for i in _differentiable_inputs(node)):
+                self.nodes.add(node)
                 if not _gives_floats(node):
-                    codes.update(Edge(node.index, i) for i in range(node.num_outputs))
-        self._codes = codes
+                    edges.update(Edge(node.index, i) for i in range(node.num_outputs))
 
-    def replacement(self, node: Node) -> Replacement | None:
-        return functools.partial(self._record, node) if node in self._nodes else None
-
-    def _record(self, node: Node) -> Any:
-        results = as_tuple(self.rewriter.copy(node))
-        inputs = list(map(self.rewriter.value, node.inputs))
-        for position in _carriers(node):
-            if (edge := node.inputs[position]) in self._twins:
-                inputs[position] = self._twins[edge]
+    def record(self, rewriter: Rewriter, node: Node) -> tuple[Tensor, ...]:
+        results = as_tuple(rewriter.copy(node))
+        inputs = [rewriter.value(edge) for edge in node.inputs]
+        for position in _differentiable_inputs(node):
+            if (edge := node.inputs[position]) in self._surrogates:
+                inputs[position] = self._surrogates[edge]
         op, count = StraightThrough(node.op, len(results)), len(results)
-        twins = self.rewriter.target.add_node(
-            op, [*results, *inputs], name=node.name, num_outputs=count
+        surrogates = as_tuple(
+            rewriter.target.add_node(op, [*results, *inputs], name=node.name, num_outputs=count)
         )
-        for i, twin in enumerate(as_tuple(twins)):
-            if Edge(node.index, i) in self._codes:
-                self._twins[Edge(node.index, i)] = twin
-        return twins if Edge(node.index) not in self._codes else results
+        for i, surrogate in enumerate(surrogates):
+            if Edge(node.index, i) in self._edges:
+                self._surrogates[Edge(node.index, i)] = surrogate
+        return results if Edge(node.index) in self._edges else surrogates
 
 
 def _is_quantised(op: Op) -> bool:
@@ -59,8 +89,8 @@ def _is_quantised(op: Op) -> bool:
     return takes_many or any(name.endswith("zero_point") for name in schema.names)
 
 
-def _carriers(node: Node) -> range:
-    """The inputs by which a gradient may pass from codes. Others are indices, or only compared."""
+def _differentiable_inputs(node: Node) -> range:
+    """The inputs by which a gradient may pass to codes. Others are indices, or only compared."""
     op = node.op
     if _is_quantised(op) or (op.differentiable and (op.elementwise or type(op) is ops.Concat)):
         return range(node.num_arguments)

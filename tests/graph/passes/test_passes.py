@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from graph import Graph, Sequential, is_fusable_elementwise, ops
+from graph.passes import rewrite
 from tests import support
 from tests.graph.helpers import KEY, graph_of, kinds, normal, random_weights, run
 from tests.support.closeness import assert_close
@@ -32,10 +33,10 @@ def results_and_gradients(apply, params, state, *inputs):
 
 def unrewritten(g):
     """`g`'s `apply` with every value kept as an output, which stops every rewrite."""
-    copy, count = g.rewritten({}), len(g.outputs)
+    copy, count = rewrite(g, lambda *_: None), len(g.outputs)
     copy.outputs += [edge for node in copy.nodes for edge in node.inputs if edge]
     model = copy.compile("reference")
-    assert not {"SiluGate", "LinearCrossEntropy"} & {*kinds(model.graph)}
+    assert not {"SiluGate", "LinearCrossEntropy", "HeadLoss"} & {*kinds(model.graph)}
     return lambda *arguments: (model.apply(*arguments)[0][:count], None)
 
 
@@ -237,20 +238,22 @@ LOSSES = {
 
 
 @pytest.mark.parametrize(
-    ("head", "loss"),
+    ("head", "loss", "last"),
     [
-        ("linear", "options"),
-        ("tied", "mean"),
-        ("matmul", "mean"),
-        ("gemm", "onnx"),
-        ("scaled gemm", "mean"),
+        ("linear", "options", "LinearCrossEntropy"),
+        ("tied", "mean", "LinearCrossEntropy"),
+        ("matmul", "mean", "LinearCrossEntropy"),
+        ("gemm", "mean", "LinearCrossEntropy"),
+        ("gemm", "onnx", "HeadLoss"),
+        ("linear", "onnx", "HeadLoss"),
+        ("scaled gemm", "mean", "CrossEntropy"),
     ],
 )
 @pytest.mark.usefixtures("unoptimised")
-def test_a_product_into_a_cross_entropy_becomes_the_lm_head_loss(head, loss):
+def test_a_matmul_into_a_cross_entropy_becomes_the_lm_head_loss(head, loss, last):
     inputs = normal(5, 3), np.int32([1, 6, -100, 0, 3])
     g = graph_of(lambda x, labels: LOSSES[loss](heads(3, 7)[head](x), labels), *inputs)
-    assert ("LinearCrossEntropy" in kinds(g.compile().graph)) == (head != "scaled gemm")
+    assert kinds(g.compile().graph)[-1] == last
     assert_equivalent(g, g, *inputs)
 
 

@@ -1,7 +1,5 @@
 """The rewriter derives types again, enters subgraphs, and keeps names."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,14 +21,9 @@ def halve_casts(rewriter, node):
     return lambda: rewriter.add(ops.Cast("bfloat16"), node.name, rewriter.value(node.inputs[0]))
 
 
-def halve_node_1(g):
-    return g.rewritten({1: dataclasses.replace(g.nodes[1], op=ops.Cast("bfloat16"))})
-
-
-@pytest.mark.parametrize("change", [halve_node_1, lambda g: rewrite(g, halve_casts)])
-def test_a_changed_cast_changes_the_types_after_it(change):
+def test_a_changed_cast_changes_the_types_after_it():
     g = graph_of(lambda x: ops.Linear(3, 4)(x.astype("float32")) * 2, X)
-    changed = change(g)
+    changed = rewrite(g, halve_casts)
     model = changed.compile()
     y, _ = model.apply(*model.init(jax.random.key(0)), X)
     assert changed.nodes[-1].dtype == y.dtype == jnp.bfloat16
@@ -85,16 +78,6 @@ def test_shape_arithmetic_in_a_subgraph_stays_static():
 
     model = graph_of(build, X).fuse_elementwise_chains().compile()
     assert_close(jax.jit(model.apply)({}, {}, X)[0], X.reshape(3, 2), 0)
-
-
-def test_new_nodes_may_follow_their_consumers():
-    g = graph_of(lambda x: ops.Relu()(ops.Tanh()(x)), X)
-    _, tanh, relu = g.nodes
-    neg = dataclasses.replace(tanh, op=ops.Neg(), name="neg")
-    reader = dataclasses.replace(relu, inputs=(relu.inputs[0]._replace(node=3),))
-    changed = g.rewritten({1: None, 2: reader, 3: neg})
-    assert kinds(changed) == ["Input", "Neg", "Relu"]
-    assert_close(changed.compile().apply({}, {}, X)[0], (-X).clip(0), 0)
 
 
 def test_recording_goes_on_after_a_pass_with_new_names_and_checks():

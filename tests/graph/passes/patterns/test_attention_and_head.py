@@ -1,4 +1,4 @@
-"""Spelled-out attention and indirect heads compile to lean ops, and mean the same."""
+"""Spelled-out attention and heads compile to memory-efficient ops, and mean the same."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ import pytest
 
 from graph import Graph, load_onnx, ops
 from graph.ops.attention import dispatch
-from graph.passes import rewrite
+from graph.passes import patterns
 from tests.support.onnx_models import assert_same, parse, run_onnxruntime
 from tests.support.tiers import slow
 
@@ -81,29 +81,27 @@ def differentiated(model, arrays):
     return [y, *gradients.values()]
 
 
-def check(monkeypatch, nodes, spied, is_lean):
+def check(monkeypatch, nodes, spied, is_fused):
     """Compares values with onnxruntime's, and gradients with those of the nodes as they stand."""
     source, arrays = model_of(nodes)
     owner, name = spied
     calls, real = [], getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args, **kw: calls.append(1) or real(*args, **kw))
     actual = differentiated(load_onnx(source).compile(), arrays)
-    assert bool(calls) == is_lean
+    assert bool(calls) == is_fused
     assert_same(actual[:1], run_onnxruntime(source, *arrays.values()), atol=1e-5)
-    monkeypatch.setattr(
-        "graph.compiler.prepare_for_compiling", lambda g: rewrite(g, lambda *_: None)
-    )
+    monkeypatch.setattr(patterns, "RULES", [])
     assert_same(actual, differentiated(load_onnx(source).compile(), arrays), 1e-4, 1e-5)
 
 
-PRODUCT, MIX = "s = MatMul(q, k)", "p = Softmax(m) y = MatMul(p, v)"
+SCORES, MIX = "s = MatMul(q, k)", "p = Softmax(m) y = MatMul(p, v)"
 GUARDED = "p = Softmax(m) nan = IsNaN(p) r = Where(nan, zero, p) y = MatMul(r, v)"
 ATTENTION = {
-    "finite mask": f"{PRODUCT} a = Div(s, two) c = Where(keep, zero, least) m = Add(a, c) {MIX}",
-    "infinite mask": f"{PRODUCT} c = Where(keep, zero, inf) m = Add(c, s) {GUARDED}",
-    "filled": f"{PRODUCT} hide = Not(keep) m = Where(hide, least, s) {MIX}",
-    "bias and mask": f"{PRODUCT} a = Add(s, bias) c = Where(keep, zero, least) m = Add(a, c) {MIX}",
-    "soft cap": f"{PRODUCT} a = Div(s, nine) c = Tanh(a) m = Mul(c, two) {MIX}",
+    "finite mask": f"{SCORES} a = Div(s, two) c = Where(keep, zero, least) m = Add(a, c) {MIX}",
+    "infinite mask": f"{SCORES} c = Where(keep, zero, inf) m = Add(c, s) {GUARDED}",
+    "filled": f"{SCORES} hide = Not(keep) m = Where(hide, least, s) {MIX}",
+    "bias and mask": f"{SCORES} a = Add(s, bias) c = Where(keep, zero, least) m = Add(a, c) {MIX}",
+    "soft cap": f"{SCORES} a = Div(s, nine) c = Tanh(a) m = Mul(c, two) {MIX}",
     "temperature": f"s = MatMul(q, shared) a = Add(s, bias) m = Mul(heads, a) {MIX}",
     "heads in the batch": """a = Reshape(q, q3) c = Reshape(k, k3) d = Reshape(v, v3)
         s = MatMul(a, c) e = Reshape(s, four) f = Add(e, bias) m = Reshape(f, three)
@@ -112,16 +110,16 @@ ATTENTION = {
         e = Add(s, slopes) f = Reshape(e, four) d = Where(keep, zero, least) m = Add(f, d) {MIX}""",
 }
 NOT_ATTENTION = {
-    "over queries": f"{PRODUCT} p = Softmax<axis = 2>(s) y = MatMul(p, v)",
-    "weak mask": f"{PRODUCT} m = Where(keep, s, two) {MIX}",
-    "two fills": f"{PRODUCT} a = Add(s, bias) m = Where(keep, a, least) {MIX}",
-    "squared": f"{PRODUCT} m = Mul(s, s) {MIX}",
-    "weights read": f"{PRODUCT} p = Softmax(s) a = MatMul(p, v) c = ReduceMax(p) y = Add(a, c)",
+    "over queries": f"{SCORES} p = Softmax<axis = 2>(s) y = MatMul(p, v)",
+    "weak mask": f"{SCORES} m = Where(keep, s, two) {MIX}",
+    "two fills": f"{SCORES} a = Add(s, bias) m = Where(keep, a, least) {MIX}",
+    "squared": f"{SCORES} m = Mul(s, s) {MIX}",
+    "weights read": f"{SCORES} p = Softmax(s) a = MatMul(p, v) c = ReduceMax(p) y = Add(a, c)",
 }
 
 
-def cases(lean, other, quick):
-    return [name if name in quick else slow(name) for name in lean | other]
+def cases(fused, other, quick):
+    return [name if name in quick else slow(name) for name in fused | other]
 
 
 @pytest.mark.parametrize("case", cases(ATTENTION, NOT_ATTENTION, ["finite mask", "infinite mask"]))
@@ -132,7 +130,7 @@ def test_attention(monkeypatch, case):
 
 
 def test_few_scores_are_computed_as_written(monkeypatch):
-    check(monkeypatch, ATTENTION["finite mask"], (dispatch, "attention"), is_lean=False)
+    check(monkeypatch, ATTENTION["finite mask"], (dispatch, "attention"), is_fused=False)
 
 
 LOSS = "SoftmaxCrossEntropyLoss<ignore_index = -100>"
@@ -144,6 +142,8 @@ HEADS = {
     "transposed": f"a = MatMul(h, w) z = Transpose<perm = [0, 2, 1]>(a) y = {LOSS}(z, labels)",
     "signed weights": f"""a = MatMul(h, w) z = Transpose<perm = [0, 2, 1]>(a)
         y = {LOSS}(z, labels, b)""",
+    "direct, with signed weights": f"""r = Flatten<axis = 2>(h) z = Gemm(r, w)
+        l = Reshape(labels, flat) y = {LOSS}(z, l, b)""",
     "soft cap": f"a = MatMul(h, w) c = Div(a, nine) d = Tanh(c) z = Mul(d, two) {FLATTENED}",
     "temperature": f"a = MatMul(h, w) c = Mul(a, two) d = Add(c, b) z = Div(d, t) {FLATTENED}",
     "log-softmax": """a = MatMul(h, w) z = LogSoftmax(a) r = Reshape(z, rows)
