@@ -7,7 +7,7 @@ Most models are one segment, and so one XLA program.
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
@@ -48,9 +48,10 @@ from ..op.values import (
 )
 from ..passes import prepare_for_compiling
 from ..passes.adapters import adapter_names
+from ..passes.checkpointing import run_checkpointed
 from ..passes.modes import depends_on_mode, in_mode
 from ..passes.naming import listing
-from ..passes.recomputation import run_in_blocks
+from ..passes.precision import full_precision_nodes
 from ..passes.trainability import statistics_problems, warn_of, when_differentiated
 
 Weights = dict[str, Array]
@@ -98,6 +99,11 @@ class Model:
     @functools.cached_property
     def _statistics_problems(self) -> list[str]:
         return list(dict.fromkeys(statistics_problems(self.graph)))
+
+    @functools.cached_property
+    def _full_precision(self) -> frozenset[Node]:
+        is_mixed = self.graph.policy.compute_dtype is not None
+        return frozenset(full_precision_nodes(self.graph) if is_mixed else ())
 
     @functools.cached_property
     def _segment(self) -> Any:
@@ -215,8 +221,13 @@ class Model:
         return weight.tie is not None and not weight.separate and weight.tie.name in self.weights
 
     def _context(self, training: bool, key: Array | None) -> Context:
-        dtype = self.graph.policy.compute_dtype
-        return Context(training, self.implementation, model_key=key, compute_dtype=dtype)
+        return Context(
+            training,
+            self.implementation,
+            model_key=key,
+            compute_dtype=self.graph.policy.compute_dtype,
+            full_precision=self._full_precision,
+        )
 
     def _split(self, arrays: Weights) -> tuple[Weights, Weights]:
         params = {name: x for name, x in arrays.items() if self.weights[name].trainable}
@@ -302,11 +313,7 @@ class Model:
         for edge in self._constants():
             if isinstance(value := evaluation.values.get(edge), jax.Array):
                 evaluation.values[edge] = jax.lax.optimization_barrier(value)
-        # Pallas's interpreter has side effects, which `jax.checkpoint` refuses.
-        implementation = self.implementation or pallas_ops.get_default_implementation()
-        recomputes = self.graph.policy.recompute and implementation != "interpret"
-        run = run_in_blocks if recomputes else Evaluation.run
-        stop = run(evaluation, start)
+        stop = run_checkpointed(evaluation, start)
         produced = {edge: value for edge, value in evaluation.values.items() if edge not in given}
         needed = self._schedule.still_needed(produced, stop)
         return _wrap_static((stop, needed, evaluation.updates))
@@ -340,7 +347,7 @@ def _is_integer(value: Value) -> bool:
 class _Static:
     """A static value on its way into or out of `jit`, as part of the cache's key."""
 
-    key: Any
+    key: Hashable
     value: Value = dataclasses.field(compare=False)
 
 
@@ -349,7 +356,7 @@ def _wrap_static(tree: Any) -> Any:
 
 
 def _unwrap_static(tree: Any) -> Any:
-    def is_wrapped(x: Any) -> bool:
+    def is_wrapped(x: object) -> bool:
         return isinstance(x, _Static)
 
     return jax.tree.map(lambda x: x.value if is_wrapped(x) else x, tree, is_leaf=is_wrapped)

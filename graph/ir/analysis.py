@@ -94,19 +94,6 @@ def shape_deciding(graph: Graph) -> set[int]:
     return needed & foldable
 
 
-def angle_products(graph: Graph) -> set[int]:
-    """The products whose results are only turned into the arguments of `Sin` and `Cos`."""
-    other_uses = {edge.node for edge in graph.outputs}
-    products = set()
-    for node in reversed(live_nodes(graph)):
-        is_angle = node.index not in other_uses
-        if is_angle and node.op.product_inputs:
-            products.add(node.index)
-        if node.op.product_inputs or not (is_angle or node.op.onnx_name in ("Sin", "Cos")):
-            other_uses.update(value_producers(node))
-    return products
-
-
 def value_producers(node: Node) -> list[int]:
     """The producers whose values a node reads, and not just their shapes."""
     shape_only = edges_with_role(node, Role.SHAPE_ONLY)

@@ -32,7 +32,7 @@ from ..op.values import (
     x64_is_on,
 )
 from . import widths
-from .analysis import angle_products, edges_with_role, live_nodes, wanted_static
+from .analysis import edges_with_role, live_nodes, wanted_static
 from .tensor import Edge
 
 if TYPE_CHECKING:
@@ -56,10 +56,6 @@ class Schedule:
             if node.op.random or node.subgraphs:
                 self.streams[node.index] = f"{node.name}#{seen[node.name]}"
                 seen[node.name] += 1
-
-    @functools.cached_property
-    def angle_products(self) -> set[int]:
-        return angle_products(self.graph)
 
     @functools.cached_property
     def exact_nodes(self) -> set[int]:
@@ -128,8 +124,10 @@ class Evaluation:
         except NotConcreteError:
             raise
         except (ValueError, TypeError, IndexError, OverflowError) as error:
-            kind = limits.LimitError if isinstance(error, limits.LimitError) else NodeError
-            raise node_error(node, [_describe(x) for x in inputs], str(error), kind) from None
+            error_class = limits.LimitError if isinstance(error, limits.LimitError) else NodeError
+            raise node_error(
+                node, [_describe(x) for x in inputs], str(error), error_class
+            ) from None
         self.values.update((Edge(node.index, i), result) for i, result in enumerate(kept))
         updates = dict(zip(map(self._state_at, statistics), results[1:], strict=False))
         updates |= {self._state_name(node, local): x for local, x in context.updates.items()}
@@ -156,11 +154,11 @@ class Evaluation:
         return value
 
     def _context_for(self, node: Node) -> Context:
-        dtype = self.context.compute_dtype
-        is_angle = dtype is not None and node.index in self.schedule.angle_products
         return dataclasses.replace(
             self.context,
-            compute_dtype=None if is_angle else dtype,
+            compute_dtype=None
+            if node in self.context.full_precision
+            else self.context.compute_dtype,
             name=self.schedule.streams.get(node.index, node.name),
             weights={local: self._weight(node, name) for local, name in node.weight_names.items()},
             updates={},

@@ -18,7 +18,7 @@ class Policy:
     recompute: bool = False
     #: Finds the scopes that are those blocks. Without it they are chosen by size.
     blocks: re.Pattern[str] | None = None
-    #: The type that products and convolutions run in.
+    #: The type that matmuls and convolutions run in.
     compute_dtype: np.dtype | None = None
     #: The weights that are in `state` although their ops would train them.
     frozen: frozenset[str] = frozenset()

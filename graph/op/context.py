@@ -16,7 +16,7 @@ from .application import apply_op
 from .values import Value
 
 if TYPE_CHECKING:
-    from ..ir import Graph
+    from ..ir import Graph, Node
     from .base import Op
 
 _KERNEL_DTYPES = ("float16", "bfloat16", "float32", "float64", "int32", "int64")
@@ -45,6 +45,8 @@ class Context:
     prefix: str = ""
     #: What was given to `mixed_precision`. An op's `product_inputs` arrive in this type.
     compute_dtype: np.dtype | None = None
+    #: The nodes that `mixed_precision` leaves alone.
+    full_precision: frozenset["Node"] = frozenset()
 
     @property
     def key(self) -> Array:
@@ -75,8 +77,8 @@ class Context:
         a traced array, this raises `NotConcreteError`.
         """
         key = None if self.model_key is None else jax.random.fold_in(self.key, step)
-        context = Context(
-            self.training, self.implementation, model_key=key, compute_dtype=self.compute_dtype
+        context = dataclasses.replace(
+            self, name="", model_key=key, weights={}, updates={}, captured={}, prefix=""
         )
         return subgraph.evaluate(inputs, self.captured.get(subgraph, []), context)
 

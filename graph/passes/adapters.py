@@ -21,7 +21,7 @@ from .naming import compile_pattern, listing
 from .rewriter import Replacement, Rewriter, require_graph, rewrite
 from .trainability import warn_of
 
-# These stand between a stored matrix and the product that reads it.
+# These stand between a stored matrix and the matmul that reads it.
 _PASS_THROUGH = (ops.Cast, ops.CastLike, ops.DequantizeLinear, ops.Identity, ops.Transpose)
 
 
@@ -96,7 +96,7 @@ def lora(
 
 
 def merge_lora(
-    graph: Graph, params: Mapping[str, Any], state: Mapping[str, Any]
+    graph: Graph, params: Mapping[str, Array], state: Mapping[str, Array]
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """`(params, state)` for the graph as it was before `lora`, with the adapters added in.
 
@@ -190,7 +190,7 @@ def _names(node: Node, matrix: _Matrix) -> list[str]:
 
 
 def _matrix_of(node: Node) -> _Matrix | None:
-    """The matrix of a linear map, or `None` for any other node, such as a product of two inputs."""
+    """The matrix of a linear map, or `None` for any other node, such as a matmul of two inputs."""
     if (linear := node.op.linear_map()) is None:
         return None
     if isinstance(linear.weight, str) and linear.weight in node.weight_names:

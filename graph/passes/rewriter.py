@@ -70,7 +70,7 @@ class Rewriter:
     # For a rule
 
     def absorbable(self, edge: Edge | None, *classes: type[Op]) -> Node | None:
-        """The producer of `edge`, if nothing else reads it and its op is of one of any `classes`."""
+        """The producer of `edge`, if nothing else reads it and, given `classes`, it is of one."""
         if edge is None or self._uses[edge.node] != 1:
             return None
         node = self.source.nodes[edge.node]

@@ -4,14 +4,14 @@ import collections
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..op import Role
+from ..op import Role, Weight
 from ..op.application import apply_for_shape, apply_node, as_tuple, kept_results, node_error
 from ..op.context import Context
 from ..op.fields import bits
@@ -29,12 +29,10 @@ from ..op.values import (
     is_symbolic,
 )
 from .probing import probe_sizes, probe_values
-from .sizes import ANONYMOUS, Size, from_jax, map_sizes, readable_shape
+from .sizes import ANONYMOUS, Dimension, Results, Size, Types, from_jax, map_sizes, readable_shape
 
 if TYPE_CHECKING:
     from ..ir import Node
-
-Types = Sequence[Any]
 
 # Within one node, d0, d1, ... are its inputs' unknown sizes, and v0, v1, ... values from data.
 _LOCAL_SYMBOL = re.compile(r"\b[dv]\d+\b")
@@ -44,7 +42,7 @@ class ShapeInference:
     """The symbols of one graph and its subgraphs, and the results derived so far."""
 
     def __init__(self) -> None:
-        self._derived: dict[Hashable, tuple[Any, ...]] = {}
+        self._derived: dict[Hashable, Results] = {}
         self._compound_symbols: dict[str, str] = {}
         self._num_symbols = 0
 
@@ -57,7 +55,7 @@ class ShapeInference:
             state["_num_symbols"] = next(state.pop("_numbers"))
         vars(self).update(state)
 
-    def result_types(self, node: "Node", inputs: Types) -> tuple[Any, ...]:
+    def result_types(self, node: "Node", inputs: Types) -> Results:
         op = node.op
         if isinstance(op, Input):
             return (map_sizes(self._declared_size, TensorType(op.shape, op.dtype)),)
@@ -106,7 +104,7 @@ class ShapeInference:
         return self._compound_symbols.setdefault(expression, self._new_symbol())
 
 
-def _derive(node: "Node", inputs: Types) -> tuple[Any, ...]:
+def _derive(node: "Node", inputs: Types) -> Results:
     unknown = (TensorType(),) * (node.num_outputs or 1)
     attempt = functools.partial(_attempt, node)
     opaque = any(t.shape is None or t.dtype is None or t.dtype == STRING for t in _traced(inputs))
@@ -138,7 +136,7 @@ def _derive(node: "Node", inputs: Types) -> tuple[Any, ...]:
         raise
 
 
-def _attempt(node: "Node", inputs: Types, size_of: Callable[[Size], Any]) -> tuple[Any, ...]:
+def _attempt(node: "Node", inputs: Types, size_of: Callable[[Size], Dimension]) -> Results:
     """The types of the results when each unknown size is `size_of` it."""
     inputs = map_sizes(size_of, inputs)
     if by_rule := _by_rule(node, inputs):
@@ -161,12 +159,12 @@ def _attempt(node: "Node", inputs: Types, size_of: Callable[[Size], Any]) -> tup
         return _trace(node, traced)
 
 
-def _by_rule(node: "Node", inputs: Types) -> tuple[Any, ...] | None:
+def _by_rule(node: "Node", inputs: Types) -> Results | None:
     results = node.op.infer(*inputs[: node.num_arguments])
     if results is NotImplemented:
         return None
 
-    def normalised(result: Any) -> TensorType:
+    def normalised(result: TensorType | jax.ShapeDtypeStruct) -> TensorType:
         shape = None if result.shape is None else tuple(result.shape)
         dtype = None if result.dtype is None else jnp.dtype(result.dtype)
         return TensorType(shape, dtype, getattr(result, "value", None))
@@ -174,7 +172,7 @@ def _by_rule(node: "Node", inputs: Types) -> tuple[Any, ...] | None:
     return map_sizes(from_jax, jax.tree.map(normalised, kept_results(node, as_tuple(results))))
 
 
-def _trace(node: "Node", inputs: Types) -> tuple[Any, ...]:
+def _trace(node: "Node", inputs: Types) -> Results:
     found = []
 
     def run(arrays: list[Value], weights: dict[str, Value]) -> None:
@@ -186,7 +184,7 @@ def _trace(node: "Node", inputs: Types) -> tuple[Any, ...]:
         results = kept_results(node, apply(node, values, context))
         found.append(jax.tree.map(_type_of, results))
 
-    def abstract(given: Any) -> jax.ShapeDtypeStruct:
+    def abstract(given: TensorType | Weight) -> jax.ShapeDtypeStruct:
         weak_type = getattr(given, "weak_type", False)
         return jax.ShapeDtypeStruct(given.shape, canonical(given.dtype), weak_type=weak_type)
 
@@ -205,7 +203,7 @@ def _type_of(value: Value) -> TensorType:
     return TensorType(array.shape, dtype, known, weak_type=type(value) in (int, float))
 
 
-def _traced(types: Any) -> list[TensorType]:
+def _traced(types: TensorType | Types | None) -> list[TensorType]:
     return [given for given in jax.tree.leaves(types) if given.value is None]
 
 
@@ -240,14 +238,14 @@ def _check_tied(node: "Node", inputs: Types) -> None:
             raise ValueError(f"{name} has shape {readable_shape(shape)}, but must be {needed}")
 
 
-def _key(types: Any) -> Hashable:
+def _key(types: TensorType | Types | None) -> Hashable:
     if not isinstance(types, TensorType):
         return types if types is None else tuple(map(_key, types))
     # `np.dtype("float64") == None` is true, so the key tells them apart.
     return types.shape, types.dtype is None, types.dtype, types.weak_type, bits(types.value)
 
 
-def _describe(given: Any) -> str:
+def _describe(given: TensorType | Types | None) -> str:
     if not isinstance(given, TensorType):
         return "None" if given is None else f"a sequence of {len(given)}"
     return format_type(given.dtype and canonical(given.dtype), readable_shape(given.shape))

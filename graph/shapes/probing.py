@@ -2,14 +2,13 @@
 
 JAX can't prove that the two halves of a U-Net's skip agree, or that an unknown size splits evenly.
 If some real sizes suit the op, the node is accepted, and only what is the same for all that suit
-it counts as known. If none do, the mismatch is real.
+it counts as known. If none do, the mismatch is real, or the op is broken.
 """
 
-import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -18,31 +17,59 @@ import numpy as np
 from ..op import Op
 from ..op.limits import require_static_fits
 from ..op.values import TensorType
-from .sizes import ANONYMOUS, Size, map_sizes
+from .sizes import ANONYMOUS, Dimension, Results, Size, Types, map_sizes
 
-Results = tuple[Any, ...]
 #: Gives a node's result types from its input types and a value for each unknown size, or raises.
-Attempt = Callable[[Sequence[Any], Callable[[Size], Any]], Results]
+Attempt = Callable[[Types, Callable[[Size], Dimension]], Results]
 Assignment = dict[Size, int]
 
 _UNKNOWN = Size((ANONYMOUS,))
 _ROUND_SIZE = 960  # Divisible by most strides and split counts.
 _MAX_CANDIDATES = 24  # Bounds the time that a real mismatch takes to report.
+# How ops and JAX refuse a size or a value. Any other error is a fault in the op.
+_REFUSALS = (
+    AssertionError,
+    IndexError,
+    OverflowError,
+    TypeError,
+    ValueError,
+    jax.errors.InconclusiveDimensionOperation,
+)
 
 
-def probe_sizes(attempt: Attempt, inputs: Sequence[Any], op: Op) -> Results | None:
+class _Trials:
+    """Attempts that may fail. If none succeeds, an error that is not a refusal is raised."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._fault: Exception | None = None
+
+    def run(self, inputs: Types, size_of: Callable[[Size], Dimension]) -> Results | None:
+        try:
+            return self._attempt(inputs, size_of)
+        except _REFUSALS:
+            return None
+        except Exception as error:  # It may yet be due to this trial, as a division by zero is.
+            self._fault = self._fault or error
+            return None
+
+    def raise_fault(self) -> None:
+        if self._fault:
+            raise self._fault
+
+
+def probe_sizes(attempt: Attempt, inputs: Types, op: Op) -> Results | None:
     """The result types that hold for the real sizes that suit `op`, or `None` if none do."""
-    sizes = _unknown_sizes(inputs)
+    sizes, trials = _unknown_sizes(inputs), _Trials(attempt)
 
     def run(fixed: Assignment) -> Results | None:
-        with contextlib.suppress(Exception):
-            return attempt(inputs, lambda size: fixed.get(size) or size.to_jax())
-        return None
+        return trials.run(inputs, lambda size: fixed.get(size) or size.to_jax())
 
     groups = _assignment_groups(sizes, inputs, op) if sizes else ()
     suitable = ((first, group) for group in groups for first in group if run(first))
     fixed, group = next(suitable, ({}, []))
     if not fixed:
+        trials.raise_fault()
         return None
     for size in sizes:  # A size that the op accepts as a symbol stays one, and keeps its name.
         if run(others := {other: value for other, value in fixed.items() if other != size}):
@@ -52,7 +79,7 @@ def probe_sizes(attempt: Attempt, inputs: Sequence[Any], op: Op) -> Results | No
         alike = [other for other in fixed if fixed[other] == value]
         variations += [fixed | {size: 2 * value}, fixed | dict.fromkeys(alike, 2 * value)]
     distinct = {tuple(trial.values()): trial for trial in variations}.values()
-    trials = [(trial, results) for trial in distinct if (results := run(trial))]
+    accepted = [(trial, results) for trial in distinct if (results := run(trial))]
     # If just one size failed at every other value, the op requires that value. If several did,
     # they may only constrain each other, so their values must not be reported as known.
     types = jax.tree.leaves(inputs)
@@ -60,13 +87,13 @@ def probe_sizes(attempt: Attempt, inputs: Sequence[Any], op: Op) -> Results | No
     forced = [
         value
         for size, value in fixed.items()
-        if partners.get(size) != value and all(trial[size] == value for trial, _ in trials)
+        if partners.get(size) != value and all(trial[size] == value for trial, _ in accepted)
     ]
     trusted = set(_candidate_sizes(types, op)) - set(forced) if len(forced) > 1 else None
-    return _common(trials, [given.shape for given in types], trusted)
+    return _common(accepted, [given.shape for given in types], trusted)
 
 
-def probe_values(attempt: Attempt, inputs: Sequence[Any], unknown: list[int]) -> Results | None:
+def probe_values(attempt: Attempt, inputs: Types, unknown: list[int]) -> Results | None:
     """The result types when the `Static` inputs at the positions `unknown` come from data."""
     if any(not isinstance(size, int) for i in unknown for size in inputs[i].shape):
         return None
@@ -78,43 +105,43 @@ def probe_values(attempt: Attempt, inputs: Sequence[Any], unknown: list[int]) ->
     def symbols(count: int, dtype: np.dtype) -> np.ndarray:
         return np.array([Size((f"v{next(numbers)}",)) for _ in range(count)], object)
 
-    def filled(fill: Callable[..., np.ndarray]) -> list[Any]:
+    def filled(fill: Callable[..., np.ndarray]) -> Types:
         types = list(inputs)
         for i in unknown:
             value = fill(math.prod(types[i].shape), dtype=types[i].dtype).reshape(types[i].shape)
             types[i] = dataclasses.replace(types[i], value=value)
         return types
 
-    if all(inputs[i].dtype.kind in "iu" for i in unknown):
-        with contextlib.suppress(Exception):
-            return attempt(filled(symbols), Size.to_jax)
+    # NumPy fails on symbols in many ways, so only the real values below can show a fault.
+    is_integer = all(inputs[i].dtype.kind in "iu" for i in unknown)
+    if is_integer and (results := _Trials(attempt).run(filled(symbols), Size.to_jax)):
+        return results
     # Any values that the op accepts show the ranks and dtypes of its results.
+    trials = _Trials(attempt)
     for fill in (np.ones, np.arange):
         given = filled(fill)
         for shapes in (given, [_with_sizes(x, 1) if _is_traced(x) else x for x in given]):
-            with contextlib.suppress(Exception):
-                results = attempt(shapes, lambda size: _ROUND_SIZE)
+            if results := trials.run(shapes, lambda size: _ROUND_SIZE):
                 return jax.tree.map(lambda result: _with_sizes(result, _UNKNOWN), results)
+    trials.raise_fault()
     return None
 
 
-def _is_traced(given: Any) -> bool:
+def _is_traced(given: object) -> bool:
     return isinstance(given, TensorType) and given.value is None
 
 
-def _with_sizes(given: TensorType, size: Any) -> TensorType:
+def _with_sizes(given: TensorType, size: Size | int) -> TensorType:
     return TensorType(given.shape and (size,) * len(given.shape), given.dtype)
 
 
-def _unknown_sizes(inputs: Sequence[Any]) -> list[Size]:
+def _unknown_sizes(inputs: Types) -> list[Size]:
     found: dict[Size, Size] = {}
     map_sizes(lambda size: found.setdefault(size, size), inputs)
     return list(found)
 
 
-def _assignment_groups(
-    sizes: list[Size], inputs: Sequence[Any], op: Op
-) -> Iterator[list[Assignment]]:
+def _assignment_groups(sizes: list[Size], inputs: Types, op: Op) -> Iterator[list[Assignment]]:
     """Groups of assignments, the least constrained first."""
     types = jax.tree.leaves(inputs)
     candidates = _candidate_sizes(types, op)
@@ -130,13 +157,13 @@ def _assignment_groups(
             yield [dict.fromkeys(sizes, 1) | {chosen: candidate}]
 
 
-def _broadcast_partners(types: list[Any]) -> Assignment:
+def _broadcast_partners(types: list[TensorType]) -> Assignment:
     """For each unknown size, a known one on the same axis, from the end, of another input."""
     return {
         a: b
         for one in types
         for other in types
-        for a, b in zip(reversed(one.shape), reversed(other.shape), strict=False)
+        for a, b in zip(reversed(one.shape or ()), reversed(other.shape or ()), strict=False)
         if isinstance(a, Size) and isinstance(b, int) and b > 1
     }
 
@@ -157,7 +184,9 @@ def _candidate_sizes(types: list[TensorType], op: Op) -> list[int]:
 
 
 def _common(
-    trials: list[tuple[Assignment, Results]], given: list[Any], trusted: set[int] | None
+    trials: list[tuple[Assignment, Results]],
+    given: list[tuple[Size | int, ...]],
+    trusted: set[int] | None,
 ) -> Results:
     """The result types that all trials agree on. `given` holds the inputs' shapes.
 
@@ -166,7 +195,7 @@ def _common(
     """
     assignments = [assignment for assignment, _ in trials]
 
-    def dimension(axis: int, *found: Any) -> Any:
+    def dimension(axis: int, *found: Size | int) -> Size | int:
         if len(set(found)) == 1:
             is_sure = trusted is None or isinstance(found[0], Size) or found[0] in trusted
             return found[0] if is_sure else _UNKNOWN

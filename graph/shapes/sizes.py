@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,11 @@ from ..op.limits import MAX_RANK, MAX_TENSOR_SIZE
 from ..op.values import TensorType, is_symbolic
 
 Shape = tuple[int | str | None, ...]
+#: An int, or a symbolic dimension of JAX, whose class is private.
+Dimension = Any
+#: For each input or result of a node: a `TensorType`, a list of them for a sequence, or `None`.
+Types = Sequence[Any]
+Results = tuple[Any, ...]
 
 #: Starts the name of a symbol that the user did not name. Alone, it asks for a new symbol.
 ANONYMOUS = "?"
@@ -38,7 +43,7 @@ class Size:
     def renamed(self, rename: Callable[[str], str]) -> "Size":
         return Size(tuple(sorted(map(rename, self.symbols))), self.factor)
 
-    def to_jax(self) -> Any:
+    def to_jax(self) -> Dimension:
         return math.prod(map(_jax_symbol, self.symbols), start=self.factor)
 
     @property
@@ -48,11 +53,11 @@ class Size:
 
 
 @functools.cache
-def _jax_symbol(name: str) -> Any:
+def _jax_symbol(name: str) -> Dimension:
     return jax.export.symbolic_shape(name, scope=_SCOPE)[0]
 
 
-def from_jax(dimension: Any) -> Size:
+def from_jax(dimension: Dimension) -> Size:
     """A symbolic dimension as a product, or else as an anonymous symbol that spells it."""
     if dimension is None:
         return Size((ANONYMOUS,))
@@ -74,7 +79,7 @@ def map_sizes(function: Callable[[Any], Any], types: Any) -> Any:
     if types is None or types.shape is None:
         return types
 
-    def mapped(size: Any) -> Any:
+    def mapped(size: Size | Dimension) -> Size | Dimension:
         return int(size) if isinstance(size, int | np.integer) else function(size)
 
     shape, value = tuple(map(mapped, types.shape)), types.value
@@ -85,5 +90,5 @@ def map_sizes(function: Callable[[Any], Any], types: Any) -> Any:
     return TensorType(shape, types.dtype, value, types.weak_type)
 
 
-def readable_shape(shape: tuple[Any, ...] | None) -> Shape | None:
+def readable_shape(shape: tuple[Size | int, ...] | None) -> Shape | None:
     return shape and tuple(size.name if isinstance(size, Size) else size for size in shape)

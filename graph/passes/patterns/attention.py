@@ -94,7 +94,7 @@ class _Scores:
         self.shape = (*batch, query.shape[-2], keys.shape[-1])
         self.scaling = Scaling()
         self.biases: list[Array] = []
-        #: Which keys are kept, the number for the others, and whether it replaces their scores.
+        #: Which keys are kept, the number for the others, and whether it overwrites their scores.
         self.masks: list[tuple[Array, float, bool]] = []
 
     def absorb(self, step: Step, context: Context) -> None:
@@ -104,7 +104,7 @@ class _Scores:
         if op_class is ops.Reshape:
             self._reshape(step, context)
         elif op_class is ops.Where:
-            self._mask(step.operands, step.position, replaces=True)
+            self._mask(step.operands, step.position, overwrites=True)
         elif op_class is ops.Add:
             self._add(step)
         else:  # A learned temperature, or a scale after a bias.
@@ -137,29 +137,29 @@ class _Scores:
             for kept, (zero, fill) in enumerate((choices, choices[::-1]), 1):
                 if zero == 0 and fill is not None and fill <= _MASK_THRESHOLD:
                     self._operand(step.other)
-                    self._mask(operands, kept, replaces=False)
+                    self._mask(operands, kept, overwrites=False)
                     return
         self.biases.append(widened(self._operand(step.other)))
 
-    def _mask(self, operands: list[Value], kept: int, replaces: bool) -> None:
+    def _mask(self, operands: list[Value], kept: int, overwrites: bool) -> None:
         """Takes in a `Where` whose operand at `kept` is for the keys that take part."""
         condition, fill = self._operand(operands[0]).astype(bool), number(operands[3 - kept])
         require(fill is not None and fill <= _MASK_THRESHOLD)
-        self.masks.append((condition if kept == 1 else ~condition, fill or 0, replaces))
+        self.masks.append((condition if kept == 1 else ~condition, fill or 0, overwrites))
 
     def _mask_and_bias(self) -> tuple[Array, Array | None, Array | None]:
         """The queries, and a boolean mask where possible, since tiles that it hides are skipped."""
         query, biases = self.query, list(self.biases)
         masks = [keep for keep, fill, _ in self.masks if fill == -math.inf]
-        for keep, fill, replaces in (mask for mask in self.masks if mask[1] > -math.inf):
+        for keep, fill, overwrites in (mask for mask in self.masks if mask[1] > -math.inf):
             if len(self.masks) + len(self.biases) > 1:
-                require(not replaces)
+                require(not overwrites)
                 biases.append(jnp.where(keep, 0.0, fill))
                 continue
             # Under a finite mask, a query that is left no key sees them all.
             sees_none = ~keep.any(-1, keepdims=True)
             masks.append(keep | sees_none)
-            if replaces:
+            if overwrites:
                 query = jnp.where(sees_none, 0, query)
             else:
                 biases.append(jnp.where(sees_none, fill, 0.0))

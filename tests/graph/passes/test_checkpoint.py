@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from graph import checkpoint, ops
-from graph.passes import recomputation
-from graph.passes.recomputation import cheapest_cuts, named_blocks
+from graph.passes import checkpointing
+from graph.passes.checkpointing import cheapest_cuts, named_blocks
 from tests.graph.helpers import graph_of, normal, random_weights
 from tests.graph.passes.models import decoder, kept_bytes, resnet, step
 from tests.support.closeness import assert_close
@@ -92,8 +92,8 @@ def test_a_long_graph_is_planned_on_few_candidates_and_nearly_as_well(monkeypatc
     steps = []
     for start in range(0, 30_000, 3):
         steps += [[(1, start + 3)], [(8, start + 2)], [(8, start + 3)]]
-    sizes, plan = [], recomputation._planned_cuts
-    monkeypatch.setattr(recomputation, "_planned_cuts", lambda x: sizes.append(len(x)) or plan(x))
+    sizes, plan = [], checkpointing._planned_cuts
+    monkeypatch.setattr(checkpointing, "_planned_cuts", lambda x: sizes.append(len(x)) or plan(x))
     cuts = cheapest_cuts(steps)
     assert sizes[0] < 1100
     assert {cut % 3 for cut in cuts} == {1}

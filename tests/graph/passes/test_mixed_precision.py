@@ -1,4 +1,4 @@
-"""`mixed_precision` narrows products and nothing else."""
+"""`mixed_precision` narrows matmuls and nothing else."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +23,7 @@ def yolo_attention():
 
 
 @pytest.mark.parametrize("build", [decoder, resnet, yolo_attention])
-def test_every_product_is_narrow_and_every_statistic_is_wide(build):
+def test_every_matmul_is_narrow_and_every_statistic_is_wide(build):
     g, inputs = build()
     found = equations(mixed_precision(g, "bfloat16"), inputs)
     assert product_types(found) == {"bfloat16"}
@@ -63,6 +63,17 @@ def test_operands_are_rounded_in_subgraphs_too_but_angles_are_not():
     exact = rounded(x) @ rounded(w)  # XLA may skip the rounding of the result.
     assert np.allclose(y, exact, 0, 1e-6) or np.array_equal(y, rounded(exact))
     assert_close(sine, np.sin(4001 * np.array([[1.0, 0.37] * 2])), 1e-3)
+
+
+def test_angles_in_a_subgraph_are_not_rounded():
+    def build(position):
+        body = position.graph.subgraph()
+        body.output(ops.Sin()(body.capture(position) @ np.float32([[0.37]])))
+        return ops.If(body, body)(position[0, 0] > 0)
+
+    position = np.float32([[4001]])
+    model = mixed_precision(graph_of(build, position), "bfloat16").compile()
+    assert_close(model.apply({}, {}, position)[0], np.sin([[4001 * 0.37]]), 1e-3)
 
 
 @pytest.mark.parametrize("dtype", ["int32", "float16"])

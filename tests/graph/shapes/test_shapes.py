@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from graph import Graph, Sequential, ops
+from graph import Graph, NodeError, Op, Sequential, Static, ops
 from tests.graph.helpers import graph_of, normal, random_weights, run
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -95,6 +95,34 @@ def test_a_mismatch_names_the_node_the_op_and_the_shapes(build, shapes, message)
     with pytest.raises(ValueError, match=message) as raised:
         record(build, *shapes)
     assert "d0" not in str(raised.value)
+
+
+class Misspelt(Op):
+    def apply(self, x, count: Static):
+        return x[: count.item()].tranpose()
+
+
+def misspelt_after_a_comparison(x):
+    return x.tranpose() if x.shape[0] > 4 else x.tranpose(1, 0)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: Misspelt()(x, x[0, 0].astype("int32")),
+        ops.Custom(misspelt_after_a_comparison),
+        ops.Custom(lambda x: x[: int(x.shape[0])].tranpose()),
+    ],
+)
+def test_an_error_of_the_op_itself_is_not_taken_for_an_unknown_shape(build):
+    with pytest.raises(NodeError, match=r"_0: .*has no attribute .?tranpose") as raised:
+        record(build, ("n", 3))
+    assert isinstance(raised.value.__cause__, AttributeError)
+
+
+def test_any_error_may_refuse_a_size_if_another_size_works():
+    scaled = ops.Custom(lambda x: x * {8: 0.5}[int(x.shape[0])])
+    assert record(scaled, ("n", 3)).shape[1] == 3
 
 
 def test_dtypes_promote_as_in_jax():
