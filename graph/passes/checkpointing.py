@@ -87,7 +87,8 @@ def _run_block(evaluation: Evaluation, start: int, stop: int) -> int:
         return list(filter(_is_traced, leaves))
 
     arrays = iter(jax.checkpoint(block)())
-    end, values, updates = structure.unflatten(next(arrays) if _is_traced(x) else x for x in leaves)
+    merged = [next(arrays) if _is_traced(x) else x for x in leaves]
+    end, values, updates = jax.tree.unflatten(structure, merged)
     evaluation.values.update(values)
     evaluation.updates.update(updates)
     return end

@@ -204,11 +204,12 @@ def apply_rules(graph: Graph, rules: Sequence[PatternRule], *, prune: bool = Fal
     ordered = sorted(rules, key=lambda rule: -rule.priority)
 
     @functools.cache
-    def candidates(op_class: type[Op]) -> list[tuple[Is, Replace]]:
+    def candidates(op_class: type) -> list[tuple[Is, Replace]]:
         return [(p, rule.replace) for rule in ordered for p in rule.patterns if p.accepts(op_class)]
 
     def first_match(rewriter: Rewriter, node: Node) -> Replacement | None:
-        for pattern, replace in candidates(type(node.op)):
+        op_class: type = type(node.op)
+        for pattern, replace in candidates(op_class):
             bindings = pattern.bind(rewriter, Edge(node.index))
             if bindings and (replacement := replace(Match(rewriter, node, bindings))):
                 for part, edge in bindings[:-1]:

@@ -22,7 +22,8 @@ def in_mode(graph: Graph, *, training: bool) -> Graph:
 
     def choose(rewriter: Rewriter, node: Node) -> Replacement | None:
         if isinstance(node.op, ByMode):
-            return lambda: rewriter.value(node.inputs[training])
+            chosen = [*filter(None, node.inputs)][training]
+            return lambda: rewriter.value(chosen)
         if isinstance(node.op, ops.Dropout) and _follows(node):
             fixed = dataclasses.replace(node.op, training_mode=training)
             return lambda: rewriter.copy(dataclasses.replace(node, op=fixed))
@@ -50,13 +51,13 @@ def merge_modes(evaluation: Graph, training: Graph) -> Graph:
         for node in rewriter.source.nodes:
             if key := _source_key(node):
                 if key not in sources:
-                    sources[key] = rewriter.copy(node)
+                    [sources[key]] = as_tuple(rewriter.copy(node))
                 rewriter.bind(Edge(node.index), sources[key])
     choices: dict[tuple[Edge, Edge], Tensor] = {}
 
-    def either(a: Edge | None, b: Edge | None) -> Tensor:
+    def either(a: Edge | None, b: Edge | None) -> Tensor | None:
         x, y = first.value(a), second.value(b)
-        if x is None or x.edge == y.edge:
+        if x is None or y is None or x.edge == y.edge:
             return x
         if (x.edge, y.edge) not in choices:
             choices[x.edge, y.edge] = first.add(ByMode(), f"{x.name}.by_mode", x, y)
@@ -77,7 +78,7 @@ def merge_modes(evaluation: Graph, training: Graph) -> Graph:
             name = f"{theirs.name}.training"
             merged.modules[name] = theirs.module
             second.record(dataclasses.replace(theirs, name=name))
-    outputs = list(map(either, evaluation.outputs, training.outputs))
+    outputs = [x for x in map(either, evaluation.outputs, training.outputs) if x is not None]
     first.finish([], [])
     merged.output(*outputs, names=evaluation.output_names)
     # What `cut` finds under the name of an idle dropout must drop out in training.

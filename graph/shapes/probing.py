@@ -201,7 +201,8 @@ def _common(
             return found[0] if is_sure else _UNKNOWN
         followed = [s for s in assignments[0] if tuple(a[s] for a in assignments) == found]
         if len(followed) > 1:  # These sizes were equal in every trial: take the one on this axis.
-            followed = [s[axis] for s in given if len(s) >= -axis and s[axis] in followed]
+            on_axis = [shape[axis] for shape in given if len(shape) >= -axis]
+            return next((size for size in on_axis if size in followed), _UNKNOWN)
         return followed[0] if followed else _UNKNOWN
 
     def merged(*types: Any) -> TensorType:

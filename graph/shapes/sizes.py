@@ -91,4 +91,4 @@ def map_sizes(function: Callable[[Any], Any], types: Any) -> Any:
 
 
 def readable_shape(shape: tuple[Size | int, ...] | None) -> Shape | None:
-    return shape and tuple(size.name if isinstance(size, Size) else size for size in shape)
+    return None if shape is None else tuple(n.name if isinstance(n, Size) else n for n in shape)
