@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import collections
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ..op.schema import Role
@@ -21,6 +22,22 @@ def live_nodes(graph: Graph, keep: Sequence[Node] = ()) -> list[Node]:
         if index in live:
             live.update(graph.nodes[index].producers)
     return [graph.nodes[index] for index in order if index in live]
+
+
+def readers(
+    graph: Graph, producers: Callable[[Node], list[int]] = lambda node: node.producers
+) -> dict[int, set[Node]]:
+    """The live nodes that read each node."""
+    found: dict[int, set[Node]] = collections.defaultdict(set)
+    for node in live_nodes(graph):
+        for index in producers(node):
+            found[index].add(node)
+    return found
+
+
+def value_readers(graph: Graph) -> dict[int, set[Node]]:
+    """Those of the `readers` that need more than a shape."""
+    return readers(graph, value_producers)
 
 
 def all_nodes(graph: Graph) -> Iterator[Node]:
@@ -75,19 +92,6 @@ def shape_deciding(graph: Graph) -> set[int]:
         if node.index in needed and node.index in foldable:
             needed.update(value_producers(node))
     return needed & foldable
-
-
-def angle_products(graph: Graph) -> set[int]:
-    """The products whose results are only turned into the arguments of `Sin` and `Cos`."""
-    other_uses = {edge.node for edge in graph.outputs}
-    products = set()
-    for node in reversed(live_nodes(graph)):
-        is_angle = node.index not in other_uses
-        if is_angle and node.op.product_inputs:
-            products.add(node.index)
-        if node.op.product_inputs or not (is_angle or node.op.onnx_name in ("Sin", "Cos")):
-            other_uses.update(value_producers(node))
-    return products
 
 
 def value_producers(node: Node) -> list[int]:
