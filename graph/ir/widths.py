@@ -32,6 +32,7 @@ from ..op.values import (
     TensorType,
     Value,
     canonical,
+    fresh_view,
     is_float,
     is_static,
     is_symbolic,
@@ -39,7 +40,6 @@ from ..op.values import (
     refuse_overflow,
     to_device,
     too_wide,
-    unseen,
     x64_is_on,
 )
 from .analysis import all_nodes, value_producers
@@ -295,7 +295,7 @@ def _fetched(node: Node, inputs: Sequence[Value]) -> list[Value]:
 
 
 def _in_full(value: Value) -> Value:
-    return widened(value) if isinstance(value, Int64) else unseen(value)
+    return widened(value) if isinstance(value, Int64) else fresh_view(value)
 
 
 def _carried(value: Value) -> Value:

@@ -32,9 +32,9 @@ _PLATFORMS = {"CPU": "cpu", "CUDA": "cuda"}
 
 def _find_device(name: str) -> Any:
     """The JAX device for a name such as `"CPU"` or `"CUDA:1"`, or `None`."""
-    kind, _, number = name.partition(":")
+    platform, _, number = name.partition(":")
     try:
-        return jax.devices(_PLATFORMS[kind])[int(number or 0)]
+        return jax.devices(_PLATFORMS[platform])[int(number or 0)]
     except (LookupError, RuntimeError, ValueError):
         return None
 
@@ -58,7 +58,7 @@ class BackendRep(base.BackendRep):
         A sequence is a list of arrays, and an empty optional is `None`.
         """
         arguments = inputs if isinstance(inputs, list | tuple) else [inputs]
-        # ONNX's float32 is not the TensorFloat-32 that JAX's matrix products default to on a GPU.
+        # ONNX's float32 is not the TensorFloat-32 that JAX's matmuls default to on a GPU.
         with (
             jax.enable_x64(True),
             jax.default_device(self._device),

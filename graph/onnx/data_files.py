@@ -1,4 +1,4 @@
-"""Knowing the external data files that we wrote, and removing one that no model reads any more."""
+"""Marks the external data files that we write, and removes one that no model reads any more."""
 
 import contextlib
 import mmap

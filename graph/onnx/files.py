@@ -1,4 +1,4 @@
-"""Reads a model and its external data, and says by its cause what is wrong with a bad file."""
+"""Reads a model and its external data, and says what is wrong with a bad file."""
 
 import contextlib
 import math
@@ -101,9 +101,9 @@ def _parse(data: bytes) -> onnx.ModelProto:
         raise _Unreadable("the file is empty")
     if data.startswith(_LFS_POINTER):
         raise _Unreadable(f"the file is {_LFS_ADVICE}")
-    for magic, kind in _OTHER_FORMATS.items():
+    for magic, description in _OTHER_FORMATS.items():
         if data.startswith(magic):
-            raise _Unreadable(f"the file is not an ONNX model: it is {kind}")
+            raise _Unreadable(f"the file is not an ONNX model: it is {description}")
     try:
         return onnx.ModelProto.FromString(data)
     except DecodeError:
@@ -261,10 +261,10 @@ def _densified(original: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _holds_map(declared: onnx.TypeProto) -> bool:
-    kind = declared.WhichOneof("value")
-    if kind in ("sequence_type", "optional_type"):
-        return _holds_map(getattr(declared, kind).elem_type)
-    return kind == "map_type"
+    case = declared.WhichOneof("value")
+    if case in ("sequence_type", "optional_type"):
+        return _holds_map(getattr(declared, case).elem_type)
+    return case == "map_type"
 
 
 def _with_map_types_hidden(original: onnx.ModelProto) -> onnx.ModelProto:

@@ -124,11 +124,13 @@ def _numpy_dtype(code: int) -> np.dtype:
     return STRING if code == ir.DataType.STRING else ir.DataType(code).numpy()
 
 
-def attribute_value(name: str, attribute: ir.Attr, kind: type[Op], schema: OpSchema | None) -> Any:
+def attribute_value(
+    name: str, attribute: ir.Attr, op_class: type[Op], schema: OpSchema | None
+) -> Any:
     """The value of an attribute that isn't a graph; `None` for an element type left undefined."""
     if attribute.type == ir.AttributeType.TENSOR:
         return to_array(attribute.value)
-    field = None if schema else kind.field_types().get(kind.onnx_field(name) or "")
+    field = None if schema else op_class.field_types().get(op_class.onnx_field(name) or "")
     is_dtype = name in _DTYPE_ATTRIBUTES if schema else np.dtype in alternatives(field)
     if is_dtype and attribute.type == ir.AttributeType.INT:
         return _numpy_dtype(attribute.value) if attribute.value else None

@@ -12,7 +12,18 @@ and `Context` what an op can ask of the run that it is part of.
 
 from jax import Array
 
-from .base import LinearMap, OnnxNode, OnnxOp, Op, Tie, Weight, nested_weights, uniform
+from .base import (
+    LinearMap,
+    OnnxNode,
+    OnnxOp,
+    OnnxValue,
+    OnnxWriter,
+    Op,
+    Tie,
+    Weight,
+    nested_weights,
+    uniform,
+)
 from .context import Context
 from .fields import DType
 from .schema import Fixed, MaybeStatic, Role, ShapeOnly, Static, Statistic
@@ -39,6 +50,8 @@ __all__ = [
     "NotConcreteError",
     "OnnxNode",
     "OnnxOp",
+    "OnnxValue",
+    "OnnxWriter",
     "Op",
     "Role",
     "ShapeOnly",

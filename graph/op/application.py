@@ -46,7 +46,8 @@ def apply_op(op: Op, inputs: Sequence[Value], context: Context) -> Any:
         # Left as NumPy, the results would be static, and compile later segments for each value.
         return jax.tree.map(to_device, op.apply(*arrays, **options))
     values = [
-        _unless_hollow(x) if r is not Role.STATIC else x for x, r in zip(values, roles, strict=True)
+        _device_if_empty(x) if r is not Role.STATIC else x
+        for x, r in zip(values, roles, strict=True)
     ]
     data = [x for x, role in zip(values, roles, strict=True) if role is not Role.SHAPE_ONLY]
     leaves = jax.tree.leaves(data)
@@ -88,7 +89,7 @@ def _spend_on_strings(op: Op, values: list[Value], options: Mapping[str, Context
 
 
 def _in_mixed_precision(op: Op, values: list[Value], options: Any, dtype: np.dtype) -> Any:
-    """Rounds the float32 operands of a product to `dtype`, and widens its results again."""
+    """Rounds the float32 operands of a matmul to `dtype`, and widens its results again."""
 
     def convert(x: Value, source: Any, target: Any) -> Value:
         return x.astype(target) if x is not None and x.dtype == source else x
@@ -160,12 +161,12 @@ def kept_results(node: Node, results: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def node_error(
-    node: Node, inputs: Sequence[str], reason: str, kind: type[NodeError] = NodeError
+    node: Node, inputs: Sequence[str], reason: str, error: type[NodeError] = NodeError
 ) -> NodeError:
     """`reason` with the node's name, its op and what it got."""
     reason = reason.removeprefix(f"{node.op.kind}: ").rstrip(".")
     got = f" on {', '.join(inputs)}" if inputs else ""
-    return kind(f"{node.name}: {node.op}{got}: {reason}.")
+    return error(f"{node.name}: {node.op}{got}: {reason}.")
 
 
 def as_static(value: Value) -> Value:
@@ -176,7 +177,7 @@ def as_static(value: Value) -> Value:
     return concrete(value)
 
 
-def _unless_hollow(value: Value) -> Value:
+def _device_if_empty(value: Value) -> Value:
     """An empty array with long axes goes to the device, or NumPy could make a full one from it."""
     is_empty = isinstance(value, np.ndarray) and not value.size and value.dtype != object
     return to_device(value) if is_empty and limits.extent(value.shape) > FOLD_LIMIT else value

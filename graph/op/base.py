@@ -14,11 +14,13 @@ from jax import Array
 from .. import upward
 from . import fields
 from .fields import DType
-from .schema import (
-    Schema,
-    schema_of,
-    type_hints,
-)
+from .schema import Schema, schema_of, type_hints
+
+if TYPE_CHECKING:
+    from ..onnx.export.writer import Value as OnnxValue
+    from ..onnx.export.writer import Writer as OnnxWriter
+else:
+    OnnxValue = OnnxWriter = Any
 
 Initializer = Callable[[Array, tuple[int, ...], Any], Array]
 
@@ -109,12 +111,12 @@ ONNX_DECLARATIONS: dict[tuple[str, str], list[type["Op"]]] = {}
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
 class Op:
-    """A kind of operation and its configuration. It holds no weights.
+    """An operation and its configuration. It holds no weights.
 
     **Fields.** A subclass is a frozen dataclass without a decorator. Each field is coerced to its
     annotation: `bool`, `int`, `float`, `str`, `Literal[...]`, `DType`, `np.ndarray`, tuples (from
     any iterable), `Graph`, and unions of them. What doesn't fit is a `TypeError`. Ops are equal
-    when their kinds and the bits of their fields are. Override `validate` for further checks.
+    when their classes and the bits of their fields are. Override `validate` for further checks.
 
     **Meaning.** `apply` computes the result from JAX arrays, and its signature is the schema:
     optional inputs default to `None`, `*xs` takes any number, and the annotations `Static`,
@@ -124,7 +126,11 @@ class Op:
     inputs: the node's name, the op and the input shapes are added to the message. Shapes, dtypes
     and gradients all follow from `apply`. While recording, the dimensions it sees may be symbolic.
 
-    **Traits** are the class attributes below. A kind that differs from its base only by such
+    **ONNX.** `onnx_name` and `from_onnx` load the op. `to_onnx(self, w, *inputs)` exports it as
+    operators, as in `return x * w.Sigmoid(x)`; without it, it is written as `onnx_name`. Neither
+    `onnx_name` nor `to_onnx` is inherited, since a subclass may compute anything.
+
+    **Traits** are the class attributes below. A class that differs from its base only by such
     attributes gives them as keywords: `class Conv2d(_Conv, rank=2)`.
     """
 
@@ -144,12 +150,11 @@ class Op:
     host: ClassVar[bool] = False
     #: With x64 off, int64 inputs and results of subgraphs arrive with all their 64 bits.
     keeps_int64: ClassVar[bool] = False
-    #: The positions of the inputs that a product or convolution reads, which `mixed_precision`
+    #: The positions of the inputs that a matmul or convolution reads, which `mixed_precision`
     #: narrows. The op's other inputs and its own weights may stay wider than these.
     product_inputs: ClassVar[tuple[int, ...]] = ()
 
-    #: The ONNX operator that loads as this kind, from opset `onnx_since` of its domain on. The
-    #: name is not inherited.
+    #: The ONNX operator that loads as this class, from opset `onnx_since` of its domain on.
     onnx_name: ClassVar[str | None] = None
     onnx_domain: ClassVar[str] = ""
     onnx_since: ClassVar[int] = 1
@@ -195,7 +200,7 @@ class Op:
             raise ValueError(f"{self.kind}: {error}") from None
 
     def validate(self) -> None:
-        """Raises `ValueError` for a bad configuration. The kind is added to the message."""
+        """Raises `ValueError` for a bad configuration. The class's name is added to the message."""
 
     def weights(self) -> dict[str, Weight]:
         """The arrays that each node of this op owns, read with `context.weight(name)`."""
@@ -219,7 +224,7 @@ class Op:
         """The op for an ONNX node, whose attributes become fields.
 
         Override it for old opsets: edit `node` (its `inputs` are recorded as they are left), then
-        call this. The result may be an op of another kind.
+        call this. The result may be an op of another class.
         """
         settings = {}
         for attribute, value in node.attributes.items():
@@ -255,6 +260,7 @@ class Op:
 
     @property
     def kind(self) -> str:
+        """The name of the op's class."""
         return type(self).__name__
 
     @property

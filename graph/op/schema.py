@@ -58,11 +58,11 @@ def type_hints(owner: Any) -> dict[str, Any]:
             missing[str(error.name)] = Any
 
 
-def schema_of(kind: type) -> Schema:
-    if not hasattr(kind, "apply"):
-        raise TypeError(f"{kind.__name__} has no apply method.")
-    hints = type_hints(kind.apply)
-    parameters = list(inspect.signature(kind.apply).parameters.values())[1:]
+def schema_of(op_class: type) -> Schema:
+    if not hasattr(op_class, "apply"):
+        raise TypeError(f"{op_class.__name__} has no apply method.")
+    hints = type_hints(op_class.apply)
+    parameters = list(inspect.signature(op_class.apply).parameters.values())[1:]
     inputs = [p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
     variadic = any(p.kind is p.VAR_POSITIONAL for p in inputs)
     return Schema(

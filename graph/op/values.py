@@ -146,7 +146,7 @@ def narrow(value: np.ndarray) -> np.ndarray:
     return value.astype(dtype, copy=False)
 
 
-def unseen(value: Value) -> Value:
+def fresh_view(value: Value) -> Value:
     """A new view of a 64-bit array: JAX reuses its conversion of one, whatever x64 is by then."""
     return value.view() if isinstance(value, np.ndarray) and value.dtype.itemsize == 8 else value
 
@@ -175,7 +175,7 @@ def to_device(value: Value) -> Value:
         return jnp.asarray(value)  # A Python number stays weakly typed.
     if value.dtype == object:  # Symbolic dimensions.
         return jnp.array([jnp.asarray(size) for size in value.flat], int).reshape(value.shape)
-    return jnp.asarray(unseen(narrow(np.asarray(value))))
+    return jnp.asarray(fresh_view(narrow(np.asarray(value))))
 
 
 def to_device_in_full(value: Value) -> Value:

@@ -16,6 +16,4 @@ from .spatial import *
 from .tensor import *
 from .training import *
 
-__all__ = [
-    name for name, kind in sorted(vars().items()) if isinstance(kind, type) and name[0] != "_"
-]
+__all__ = [name for name, cls in sorted(vars().items()) if isinstance(cls, type) and name[0] != "_"]

@@ -1,11 +1,12 @@
 """Ops made of other ops, or of the user's own function."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from ..op import Array, Context, Op, is_static
+from ..op import Array, Context, OnnxValue, OnnxWriter, Op, is_static
 from .elementwise import Elementwise, kernel_of
 
 __all__ = ["Custom", "Fused"]
@@ -39,6 +40,9 @@ class Fused(Elementwise):
         if not context.suits_kernels(x):
             return self.formula(x)
         return kernel_of(self)(x, implementation=context.implementation)
+
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        return functools.reduce(lambda x, member: w.call(member, x), self.members, x)
 
 
 class Custom(Op):

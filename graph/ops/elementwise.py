@@ -18,7 +18,7 @@ _NO_CONTEXT = Context()
 class Elementwise(Op):
     """An op that is a function of `pallas_ops`, or a scalar `formula` that becomes a kernel.
 
-    It folds at trace time if it has a `numpy_name` or its own `on_host`. A kind has the field
+    It folds at trace time if it has a `numpy_name` or its own `on_host`. A class has the field
     `inplace` where PyTorch's has, so that ported code runs. It changes nothing.
     """
 

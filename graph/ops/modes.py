@@ -14,7 +14,7 @@ class ByMode(Op):
 
 
 class Assign(Op):
-    """`x`. The first half of the other inputs are in `state`, and the rest their next values."""
+    """Returns `x` and updates `state`. The other inputs are buffers, then their next values."""
 
     def apply(self, x: MaybeStatic, *buffers_and_values: Statistic) -> tuple[Value, ...]:
         return x, *buffers_and_values[len(buffers_and_values) // 2 :]

@@ -14,10 +14,6 @@ _DOMAIN = "ai.onnx.preview.training"
 
 
 class _Optimiser(Op):
-    """Takes the rate, the step count, all tensors, all their gradients, then each accumulator of
-    all of them. Gives the new tensors, then the new accumulators, in the same order.
-    """
-
     norm_coefficient: float = 0.0
 
     onnx_domain = _DOMAIN
@@ -41,7 +37,11 @@ class _Optimiser(Op):
 
 
 class Adagrad(_Optimiser, OnnxOp):
-    """A step of Adagrad. The accumulator is the sum of squared gradients."""
+    """A step of Adagrad. The accumulator is the sum of squared gradients.
+
+    `tensors` are all weights, all their gradients, then each accumulator of all of them. The
+    results are the new weights, then the new accumulators, in the same order.
+    """
 
     decay_factor: float = 0.0
     epsilon: float = 1e-6
@@ -52,7 +52,7 @@ class Adagrad(_Optimiser, OnnxOp):
 
 
 class Adam(_Optimiser, OnnxOp):
-    """A step of Adam. The accumulators are the running means of the gradient and of its square."""
+    """A step of Adam, called as `Adagrad` is. The accumulators are the first and second moments."""
 
     alpha: float = 0.9
     beta: float = 0.999
@@ -73,7 +73,7 @@ class Adam(_Optimiser, OnnxOp):
 
 
 class Momentum(_Optimiser, OnnxOp):
-    """A step of gradient descent whose accumulator is `alpha · momentum + beta · gradient`."""
+    """A step of SGD, called as `Adagrad` is. The accumulator becomes `alpha · v + beta · grad`."""
 
     alpha: float = 0.9
     beta: float = 1.0

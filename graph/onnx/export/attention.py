@@ -60,14 +60,14 @@ def _attention(
         visible = _visible(op, w, query, key, offset, lengths, segments, key_segments)
         bias = _bias(op, w, visible, mask, key)
         # What no query sees may hold NaN.
-        is_seen = w.Transpose(w.ReduceMax(bias, [1, 2]) > -math.inf, perm=[0, 1, 3, 2])
-        attended = w.Where(is_seen, key, 0), w.Where(is_seen, value, 0)
+        is_attended = w.Transpose(w.ReduceMax(bias, [1, 2]) > -math.inf, perm=[0, 1, 3, 2])
+        attended = w.Where(is_attended, key, 0), w.Where(is_attended, value, 0)
         # Runtimes differ on a query that sees no key, so it sees all and its result is replaced.
-        sees_any = w.ReduceMax(bias, [-1]) > -math.inf
-        bias = w.Where(sees_any, bias, 0)
+        has_keys = w.ReduceMax(bias, [-1]) > -math.inf
+        bias = w.Where(has_keys, bias, 0)
     options = {"scale": op.scale, "softcap": op.softcap, "softmax_precision": op.softmax_precision}
     y = w.Attention(query, *attended, bias, is_causal=op.is_causal and bias is None, **options)
-    y = y if bias is None else w.Where(sees_any, y, 0)
+    y = y if bias is None else w.Where(has_keys, y, 0)
     return w.Reshape(w.Transpose(y, perm=_SWAP_HEADS), [0, 0, -1]) if joined else y, key, value
 
 

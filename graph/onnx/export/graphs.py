@@ -41,10 +41,7 @@ REFUSED: dict[type[Op], str] = {
 
 
 def export_onnx(
-    graph: Graph,
-    params: Mapping[str, Any],
-    state: Mapping[str, Any],
-    path: str | os.PathLike[str],
+    graph: Graph, params: Mapping[str, Any], state: Mapping[str, Any], path: str | os.PathLike[str]
 ) -> None:
     """Writes what `graph` computes with `training=False` to `path`, as standard ONNX.
 
@@ -121,12 +118,16 @@ def _record_roles(
 
 
 def rule_for(op: Op) -> Rule:
-    """A subclass of an op class may compute anything, so it inherits no rule."""
-    if type(op) in RULES:
-        return RULES[type(op)]
+    """A subclass may compute anything, so it inherits no rule."""
+    if rule := _own_rule(op):
+        return rule
     if op.onnx_name is None:
-        raise ValueError(REFUSED.get(type(op), "ONNX has no operator for it"))
+        raise ValueError(REFUSED.get(type(op), "ONNX has no operator for it; define to_onnx"))
     return as_operator
+
+
+def _own_rule(op: Op) -> Rule | None:
+    return vars(type(op)).get("to_onnx") or RULES.get(type(op))
 
 
 class _Exporter:
@@ -221,7 +222,7 @@ class _Exporter:
             return self._control_flow(node, arguments, rest[len(node.tied) :])
         if node.subgraphs and op.onnx_name:
             raise ValueError("its subgraphs can't be exported")
-        if arguments and type(op) in RULES and not op.folds and arguments[0] is not None:
+        if arguments and _own_rule(op) and not op.folds and arguments[0] is not None:
             source = Tensor(node.graph, node.inputs[0] or Edge(0))
             arguments[0] = dataclasses.replace(w.value(arguments[0]), source=source)
         return as_tuple(w.call(op, *arguments))[: node.num_outputs]

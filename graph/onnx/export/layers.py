@@ -62,7 +62,7 @@ def _attributes(window: Window) -> dict[str, Any]:
 
 
 def _pad(w: Writer, x: Value, pads: Pads, mode: str = "constant", value: Any = None) -> Value:
-    """As `ops.padding.pad`, which crops after a reflection and before any other padding."""
+    """As `ops.spatial.padding.pad`, which crops after a reflection and before any other padding."""
     amounts, axes = np.array(_flat(pads)), np.arange(-len(pads), 0)
 
     def cropped(x: Value) -> Value:

@@ -22,7 +22,7 @@ from ..roles.provenance import Provenance
 from ..schemas import attribute_value, check_node, count_outputs, declared_type
 from ..weights import Stored
 from .modes import following_training, with_gradient_settings
-from .registry import find_kind
+from .registry import find_op_class
 
 _GRADIENT = (ops.Gradient.onnx_domain, ops.Gradient.onnx_name, "")
 
@@ -167,12 +167,12 @@ class Recorder:
                 inner = scope.nested(_true_inputs(body), scope.values)
                 settings[key] = self._record_graph(body, body.outputs, inner)
         version = scope.opsets.get(node.domain)
-        kind, schema = find_kind(node.domain, node.op_type, version)
+        op_class, schema = find_op_class(node.domain, node.op_type, version)
         inputs = [self._read(value, scope) for value in node.inputs]
         if schema:
             check_node(schema, inputs, len(node.outputs), attributes)
         for key in [key for key in attributes if key not in settings]:
-            if (setting := attribute_value(key, attributes[key], kind, schema)) is not None:
+            if (setting := attribute_value(key, attributes[key], op_class, schema)) is not None:
                 settings[key] = setting
         if node.op_identifier() == _GRADIENT:
             settings = self._gradient_settings(node, scope)
@@ -180,7 +180,7 @@ class Recorder:
         if self.follow_training and self.provenance.passes_statistic_on(node):
             return tuple(plain.inputs)
         recorded_settings = self.provenance.settings(node)
-        op = with_gradient_settings(kind.from_onnx(plain), recorded_settings)
+        op = with_gradient_settings(op_class.from_onnx(plain), recorded_settings)
         if self.follow_training:
             op = following_training(op, plain, recorded_settings)
         formals = op.schema().names[: 0 if schema else op.schema().required]

@@ -1,4 +1,4 @@
-"""Which kind an ONNX operator loads as, by its domain, its name and the opset's version."""
+"""Which op class an ONNX operator loads as, by its domain, its name and the opset's version."""
 
 import functools
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ def register(
 ) -> type[Op]:
     """Makes an operator load as `kind`, from opset `since` of its domain on. Returns `kind`.
 
-    A class that sets `onnx_name` needs this only to take the place of one of the library's kinds.
+    A class that sets `onnx_name` needs this only to take the place of one of the library's classes.
     The defaults are the class's `onnx_domain`, `onnx_name` (or its own name) and `onnx_since`.
     """
     if not (isinstance(kind, type) and issubclass(kind, Op)):
@@ -31,22 +31,22 @@ def register(
 
 
 @functools.cache
-def kinds() -> Mapping[tuple[str, str], type[Op]]:
-    """The library's own kind for each (domain, operator)."""
+def op_classes() -> Mapping[tuple[str, str], type[Op]]:
+    """The library's own op class for each (domain, operator)."""
     exported = (getattr(ops, name) for name in ops.__all__)
-    return {(kind.onnx_domain, kind.onnx_name): kind for kind in exported if kind.onnx_name}
+    return {(cls.onnx_domain, cls.onnx_name): cls for cls in exported if cls.onnx_name}
 
 
-def find_kind(domain: str, name: str, version: int | None) -> tuple[type[Op], OpSchema | None]:
-    """The kind for an operator, and ONNX's definition of the operator if there is one."""
+def find_op_class(domain: str, name: str, version: int | None) -> tuple[type[Op], OpSchema | None]:
+    """The op class for an operator, and ONNX's definition of the operator if there is one."""
     operator, label = (domain, name), f"{domain}.{name}" if domain else name
-    if operator in kinds():
-        declared = [kinds()[operator]]
+    if operator in op_classes():
+        declared = [op_classes()[operator]]
     else:  # The library's base classes have names too, but are no operators.
         classes = ONNX_DECLARATIONS.get(operator, [])
-        declared = [kind for kind in classes if not kind.__module__.startswith(f"{ops.__name__}.")]
+        declared = [cls for cls in classes if not cls.__module__.startswith(f"{ops.__name__}.")]
     registered = _registered.get(operator, {})
-    by_version = {kind.onnx_since: kind for kind in declared} | registered
+    by_version = {cls.onnx_since: cls for cls in declared} | registered
     if not by_version:
         raise Unsupported(f"the operator {label} is not supported")
     if version is None:

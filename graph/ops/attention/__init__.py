@@ -3,8 +3,8 @@
 An op of any layout reaches softmax attention through `dispatch.attention`, with a `Scoring`.
 """
 
-from .kinds import FlexAttention, MultiHeadAttention
 from .linear import LinearAttention
+from .multi_head import FlexAttention, MultiHeadAttention
 from .rotary import RotaryEmbedding
 
 __all__ = ["FlexAttention", "LinearAttention", "MultiHeadAttention", "RotaryEmbedding"]

@@ -14,8 +14,8 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from ...op import canonical
-from .heads import grouped_product
-from .scores import Masks, Scoring, cap, mask_scores, products, weighted_values
+from .heads import grouped_matmul
+from .scores import Masks, Scoring, cap, mask_scores, scaled_dots, weighted_values
 
 # Loops already keep XLA from merging a recomputation with the original.
 _recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
@@ -27,7 +27,7 @@ class _Scorer(NamedTuple):
     dtype: Any  # Of the softmax and the running sums.
 
     def capped(self, query: Array, key: Array) -> Array:
-        return cap(products(query, key, self.scale), self.softcap).astype(self.dtype)
+        return cap(scaled_dots(query, key, self.scale), self.softcap).astype(self.dtype)
 
 
 def blockwise_attention(
@@ -161,7 +161,7 @@ def _attend_jvp(scorer: _Scorer, operands: Any, tangents: Any) -> tuple[Any, Any
             p = jnp.exp(mask_scores(capped, bias, visible) - row_max) * (1 / sum_exp)
             slope = scorer.scale * (1 - (capped / scorer.softcap) ** 2 if scorer.softcap else 1)
             pairs = [(a, b) for a, b in ((dq, k), (q, dk)) if a is not None and b is not None]
-            terms = [slope * _narrow_product(a, b, q.dtype).astype(dtype) for a, b in pairs]
+            terms = [slope * _narrow_dots(a, b, q.dtype).astype(dtype) for a, b in pairs]
             terms += [] if d_bias is None else [d_bias]
             if terms:
                 weighted = p * sum(terms[1:], terms[0])
@@ -179,6 +179,6 @@ def _attend_jvp(scorer: _Scorer, operands: Any, tangents: Any) -> tuple[Any, Any
     return results, (dy, SymbolicZero(jax.typeof(row_max).to_tangent_aval()), d_sum_exp)
 
 
-def _narrow_product(query: Array, key: Array, dtype: Any) -> Array:
+def _narrow_dots(query: Array, key: Array, dtype: Any) -> Array:
     """Dot products with operands and result in `dtype`, so that their transposes are in it too."""
-    return grouped_product(query.astype(dtype), key.astype(dtype), "bgld,bgsd->bgls", dtype)
+    return grouped_matmul(query.astype(dtype), key.astype(dtype), "bgld,bgsd->bgls", dtype)

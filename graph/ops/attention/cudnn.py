@@ -16,7 +16,7 @@ from .cudnn_call import Problem, cudnn_attention
 from .scores import Scoring, dense_attention
 
 
-class Trial(NamedTuple):
+class Probe(NamedTuple):
     """What decides whether cuDNN can run a problem."""
 
     device: jax.Device
@@ -33,28 +33,28 @@ def attend(
     scoring: Scoring,
     device: jax.Device,
     xla_form: Callable[[Array, Array, Array, Scoring], Array],
-    is_insisted_on: bool,
+    is_required: bool,
 ) -> Array:
-    """cuDNN where it can run. Elsewhere `xla_form`, or a `ValueError` if it `is_insisted_on`."""
-    plain = _without_idle_windows(scoring, query.shape[2], key.shape[2])
+    """cuDNN where it can run. Elsewhere `xla_form`, or a `ValueError` if cuDNN `is_required`."""
+    plain = _drop_unbounded_windows(scoring, query.shape[2], key.shape[2])
     has_window, has_lengths = plain.left_window is not None, plain.key_lengths is not None
-    refused = _refused_option(query, key, value, plain)
-    trial = Trial(device, query.dtype, query.shape[3], has_window, has_lengths)
-    if not is_insisted_on:
-        if refused or not _suits(query, key, plain, device) or not _works(trial):
+    refused = _unsupported_option(query, key, value, plain)
+    probe = Probe(device, query.dtype, query.shape[3], has_window, has_lengths)
+    if not is_required:
+        if refused or not _is_supported(query, key, plain, device) or not _works(probe):
             return xla_form(query, key, value, scoring)
     elif refused:
         raise ValueError(f"cudnn=True takes no {refused}")
-    elif failure := _failure(trial):
+    elif failure := _failure(probe):
         raise ValueError(
             "cudnn=True needs cuDNN, an NVIDIA GPU of sm_80 or later and a half type, but a trial "
             f"in {query.dtype} on {device!r} failed ({failure}); leave cudnn out to use XLA here"
         )
-    settings = plain.scale, _is_causal(plain), plain.left_window, has_lengths, is_insisted_on
+    settings = plain.scale, _is_causal(plain), plain.left_window, has_lengths, is_required
     return cudnn_attention(Problem(xla_form, *settings), query, key, value, plain.key_lengths)
 
 
-def _without_idle_windows(scoring: Scoring, queries: int, keys: int) -> Scoring:
+def _drop_unbounded_windows(scoring: Scoring, queries: int, keys: int) -> Scoring:
     """Files spell "no limit" as the largest int64, which cuDNN can't take."""
     if not isinstance(queries, int) or not isinstance(keys, int):
         return scoring
@@ -67,7 +67,7 @@ def _without_idle_windows(scoring: Scoring, queries: int, keys: int) -> Scoring:
     return dataclasses.replace(scoring, left_window=left, right_window=right)
 
 
-def _suits(query: Array, key: Array, scoring: Scoring, device: jax.Device) -> bool:
+def _is_supported(query: Array, key: Array, scoring: Scoring, device: jax.Device) -> bool:
     major, dot, _ = str(getattr(device, "compute_capability", "")).partition(".")
     size, mesh = query.shape[3], jax.sharding.get_abstract_mesh()
     return (
@@ -89,7 +89,7 @@ def _is_causal(scoring: Scoring) -> bool:
     return scoring.is_causal or scoring.right_window == 0
 
 
-def _refused_option(query: Array, key: Array, value: Array, scoring: Scoring) -> str | None:
+def _unsupported_option(query: Array, key: Array, value: Array, scoring: Scoring) -> str | None:
     """JAX would hand cuDNN any mask as a bias as large as a head's scores, with a gradient."""
     is_windowed, is_causal = scoring.left_window is not None, _is_causal(scoring)
     refused = {
@@ -111,30 +111,30 @@ def _refused_option(query: Array, key: Array, value: Array, scoring: Scoring) ->
 
 
 @functools.cache
-def _works(trial: Trial) -> bool:
-    if failure := _failure(trial):
+def _works(probe: Probe) -> bool:
+    if failure := _failure(probe):
         warnings.warn(f"Attention uses XLA, because cuDNN can't be used: {failure}", stacklevel=1)
     return not failure
 
 
 @functools.cache
-def _failure(trial: Trial) -> str | None:
-    """Why a small problem of this kind goes wrong, if it does.
+def _failure(probe: Probe) -> str | None:
+    """Why a small problem like `probe` fails, if it does.
 
     A missing or old cuDNN shows only when the program is compiled, too late to choose another form.
     """
     # A new thread is outside the caller's trace and mesh.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        error = pool.submit(_try, trial).exception()
+        error = pool.submit(_try, probe).exception()
     if error is None:
         return None
     return (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
 
 
-def _try(trial: Trial) -> None:
-    device, dtype, size, has_window, has_lengths = trial
+def _try(probe: Probe) -> None:
+    device, dtype, size, has_window, has_lengths = probe
     window = 16 if has_window else None
-    problem = Problem(dense_attention, None, True, window, has_lengths, is_insisted_on=True)
+    problem = Problem(dense_attention, None, True, window, has_lengths, is_required=True)
     rng, lengths = np.random.default_rng(0), np.array([40], np.int32)
     operands = [rng.normal(size=(1, heads, 64, size)).astype(dtype) for heads in (2, 1, 1)]
 

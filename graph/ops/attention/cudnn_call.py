@@ -28,7 +28,7 @@ class Problem(NamedTuple):
     is_causal: bool
     left_window: int | None
     has_lengths: bool
-    is_insisted_on: bool = False  # Whether to fail where cuDNN can't run, and not take `xla_form`.
+    is_required: bool = False  # Whether to fail where cuDNN can't run, and not take `xla_form`.
 
     def by_xla(self, lengths: Array, query: Array, key: Array, value: Array) -> Array:
         scoring = Scoring(
@@ -127,7 +127,7 @@ def _row_op(by_cudnn: Function, by_xla: Function, dims: Sequence[str], results: 
         if backend.name == "reference":
             found = xla(*flat)
         else:
-            found = cudnn(*flat) if problem.is_insisted_on else library_call(cudnn, xla, *flat)
+            found = cudnn(*flat) if problem.is_required else library_call(cudnn, xla, *flat)
         return list(map(apart, found, results))
 
     return RowOp(local, ("n", *dims), results, flatten=False)

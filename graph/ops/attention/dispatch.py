@@ -41,7 +41,7 @@ def attention(
             and "reference" is the plain formula, which holds all the scores.
     """
     check_heads(query, key, value)
-    key, value = scoring.without_unseen(query, key, value)
+    key, value = scoring.zero_masked_keys(query, key, value)
     implementation = implementation or get_default_implementation()
     if cudnn or (cudnn is None and implementation in (None, "mosaic_gpu")):
         return flash.attend(query, key, value, scoring, _default_device(), _in_xla, bool(cudnn))

@@ -30,16 +30,16 @@ def check_heads(query: Array, key: Array, value: Array) -> None:
         )
 
 
-def grouped_product(rows: Array, shared: Array, equation: str, dtype: Any) -> Array:
+def grouped_matmul(rows: Array, shared: Array, equation: str, dtype: Any) -> Array:
     """Multiplies each head of `rows` by the head of `shared` that its group uses.
 
-    A group's heads become more rows of one product, so `shared` is never repeated.
+    A group's heads become more rows of one matmul, so `shared` is never repeated.
     """
     batch, heads, length, size = rows.shape
     groups = shared.shape[1]
     # Splitting and merging in separate steps lets JAX follow heads that are sharded.
     rows = lax.collapse(rows.reshape(batch, groups, heads // groups, length, size), 2, 4)
-    product = jnp.einsum(equation, rows, shared, preferred_element_type=dtype)
+    result = jnp.einsum(equation, rows, shared, preferred_element_type=dtype)
     return lax.collapse(
-        product.reshape(batch, groups, heads // groups, length, product.shape[3]), 1, 3
+        result.reshape(batch, groups, heads // groups, length, result.shape[3]), 1, 3
     )

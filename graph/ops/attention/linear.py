@@ -8,7 +8,7 @@ from jax import lax
 
 from ...op import Array, Value
 from ..common import CountsOutputs, first, require_positive, require_shape, widened
-from .heads import check_heads, grouped_product, join_heads, split_heads
+from .heads import check_heads, grouped_matmul, join_heads, split_heads
 
 
 class LinearAttention(CountsOutputs):
@@ -69,7 +69,7 @@ class LinearAttention(CountsOutputs):
             if beta is not None:
                 v = beta * (v - jnp.einsum("bhk,bhkv->bhv", k, state))
             state += k[..., None] * v[..., None, :]
-            y = grouped_product(q[:, :, None], state, "bglk,bgkv->bglv", state.dtype)
+            y = grouped_matmul(q[:, :, None], state, "bglk,bgkv->bglv", state.dtype)
             return state, (y[:, :, 0], state if self.num_outputs > 2 else None)
 
         tokens = jax.tree.map(lambda x: jnp.moveaxis(widened(x), 2, 0), (q, k, v, decay, beta))

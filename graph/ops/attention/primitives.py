@@ -1,4 +1,4 @@
-"""Two things that a library call needs, to stand in for a formula, and that JAX doesn't offer."""
+"""JAX primitives that let a cuDNN call replace a formula under every transform."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeAlias

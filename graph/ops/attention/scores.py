@@ -1,4 +1,4 @@
-"""What attention's scores are: the formula that the dense and the blockwise forms share."""
+"""Attention's scores: the formula that the dense and the blockwise forms share."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ...op import canonical
-from .heads import grouped_product
+from .heads import grouped_matmul
 
 
 class Masks(NamedTuple):
@@ -85,13 +85,13 @@ class Scoring:
     def stages(self, query: Array, key: Array) -> list[Array]:
         """All the scores when scaled, capped, masked and normalised."""
         masks, bias = self.operands(query, key)
-        scaled = products(query, key, self.scale)
+        scaled = scaled_dots(query, key, self.scale)
         capped = cap(scaled, self.softcap)
         masked = mask_scores(capped, bias, masks.visible())
         dtype = masked.dtype if self.softmax_dtype is None else canonical(self.softmax_dtype)
         return [scaled, capped, masked, softmax(masked.astype(dtype))]
 
-    def without_unseen(self, query: Array, key: Array, value: Array) -> tuple[Array, Array]:
+    def zero_masked_keys(self, query: Array, key: Array, value: Array) -> tuple[Array, Array]:
         """Zeros in the keys and values that a mask hides from all of a sample's queries.
 
         Padding and empty cache slots may hold NaN, which a weight of 0 wouldn't cancel.
@@ -151,7 +151,7 @@ def _with_four_axes(x: Array | None, shape: tuple[int, ...]) -> Array | None:
     return x[(None,) * (4 - x.ndim)]
 
 
-def products(query: Array, key: Array, scale: float | None) -> Array:
+def scaled_dots(query: Array, key: Array, scale: float | None) -> Array:
     """Scaled dot products, in at least float32."""
     return _dots(query, key) * (query.shape[-1] ** -0.5 if scale is None else scale)
 
@@ -159,7 +159,7 @@ def products(query: Array, key: Array, scale: float | None) -> Array:
 @jax.custom_jvp
 def _dots(query: Array, key: Array) -> Array:
     dtype = jnp.promote_types(query.dtype, jnp.float32)
-    return grouped_product(query, key, "bgld,bgsd->bgls", dtype)
+    return grouped_matmul(query, key, "bgld,bgsd->bgls", dtype)
 
 
 @_dots.defjvp
@@ -167,7 +167,7 @@ def _dots_jvp(operands: tuple[Array, Array], tangents: tuple[Array, Array]) -> t
     # In the operands' type, or the backward pass would multiply by a float32 cotangent.
     (query, key), (d_query, d_key), dots = operands, tangents, _dots(*operands)
     pairs, dtype = ((d_query, key), (query, d_key)), jnp.result_type(query, key)
-    a, b = (grouped_product(*pair, "bgld,bgsd->bgls", dtype).astype(dots.dtype) for pair in pairs)
+    a, b = (grouped_matmul(*pair, "bgld,bgsd->bgls", dtype).astype(dots.dtype) for pair in pairs)
     return dots, a + b
 
 
@@ -198,8 +198,8 @@ def _softmax_jvp(scores: tuple[Array], tangents: tuple[Array]) -> tuple[Array, A
 
 
 def weighted_values(weights: Array, value: Array, dtype: Any = None) -> Array:
-    """Weighted sums of the values: a product in their type, with its result in `dtype`."""
-    return grouped_product(
+    """Weighted sums of the values: a matmul in their type, with its result in `dtype`."""
+    return grouped_matmul(
         weights.astype(value.dtype), value, "bgls,bgsd->bgld", dtype or value.dtype
     )
 

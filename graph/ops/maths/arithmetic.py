@@ -1,4 +1,4 @@
-"""Arithmetic on tensors that broadcast. Each kind has a kernel in `pallas_ops`."""
+"""Arithmetic on tensors that broadcast. Each op has a kernel in `pallas_ops`."""
 
 import functools
 from collections.abc import Callable
@@ -52,10 +52,12 @@ class Div(Binary):
     def compute(self, context: Context, *operands: Value) -> Value:
         if any(map(is_float, operands)):
             return super().compute(context, *operands)
-        return fold_elementwise(_truncated, lambda a, b: lax.div(*_alike(a, b)), *operands)
+        return fold_elementwise(
+            _truncating_divide, lambda a, b: lax.div(*_promoted(a, b)), *operands
+        )
 
 
-def _truncated(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _truncating_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if np.any(np.equal(b, 0)):
         raise ValueError("divides an integer by zero")
     if is_symbolic(a) or is_symbolic(b):
@@ -65,7 +67,7 @@ def _truncated(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (a - np.fmod(a, b)) // b
 
 
-def _alike(*operands: Array) -> list[Array]:
+def _promoted(*operands: Array) -> list[Array]:
     dtype = jnp.result_type(*operands)
     return jnp.broadcast_arrays(*(x.astype(dtype) for x in operands))
 

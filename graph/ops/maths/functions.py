@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...ir import Tensor
-from ...op import Array, OnnxNode, OnnxOp, Op
+from ...op import Array, OnnxNode, OnnxOp, OnnxValue, OnnxWriter, Op
 from ..common import magnitude, widened
 from ..elementwise import Elementwise
 from .arithmetic import Div
@@ -50,15 +50,15 @@ class Neg(Elementwise, OnnxOp, numpy_name="negative"):
 
 
 class Sign(Elementwise, OnnxOp, numpy_name="sign"):
-    """-1, 0 or 1."""
+    """The sign of each element: -1, 0 or 1."""
 
 
 class Ceil(Elementwise, OnnxOp, numpy_name="ceil"):
-    """Rounds up."""
+    """Rounds each element up to an integer."""
 
 
 class Floor(Elementwise, OnnxOp, numpy_name="floor"):
-    """Rounds down."""
+    """Rounds each element down to an integer."""
 
 
 class Round(Elementwise, OnnxOp, numpy_name="round"):
@@ -80,6 +80,9 @@ class Exp(Elementwise, OnnxOp, numpy_name="exp"):
 class Expm1(Elementwise, OnnxOp, numpy_name="expm1"):
     """`e ** x - 1`, exact near 0."""
 
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        return w.Where(w.Abs(x) < 1, w.Tanh(x / 2.0) * (w.Exp(x) + 1), w.Exp(x) - 1)
+
 
 class Log(Elementwise, OnnxOp, numpy_name="log"):
     """The natural logarithm."""
@@ -87,6 +90,11 @@ class Log(Elementwise, OnnxOp, numpy_name="log"):
 
 class Log1p(Elementwise, OnnxOp, numpy_name="log1p"):
     """`log(1 + x)`, exact near 0."""
+
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        total = 1.0 + x  # The quotient undoes this rounding (Goldberg 1991, theorem 4).
+        is_exact = w.Equal(total, 1.0) | w.Equal(x, jnp.inf)
+        return w.Where(is_exact, x, w.Log(total) * (x / (total - 1)))
 
 
 class Sin(Elementwise, OnnxOp, numpy_name="sin"):
@@ -137,6 +145,9 @@ class AtanOfRatio(Op):
         at_origin, sign = (y == 0) & (x == 0), jnp.where(jnp.signbit(x), -1, 1)
         angle = jnp.atan2(sign * y, jnp.where(at_origin, 1, sign * x))
         return jnp.where(at_origin, 0, angle).astype(dtype)
+
+    def to_onnx(self, w: OnnxWriter, y: OnnxValue, x: OnnxValue) -> OnnxValue:
+        return w.Where(w.Equal(y, 0) & w.Equal(x, 0), 0, w.Atan(y / x))
 
 
 class Sinh(Elementwise, OnnxOp, numpy_name="sinh"):

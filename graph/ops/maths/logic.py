@@ -97,23 +97,23 @@ class IsInf(OnnxOp):
 
 
 class Not(_Logic, numpy_name="logical_not"):
-    """Logical negation."""
+    """The logical negation of booleans."""
 
 
 class BitwiseNot(_Logic, numpy_name="invert"):
-    """Flips every bit."""
+    """`~x`: flips every bit of integers."""
 
 
 class And(_Logic, Binary, numpy_name="logical_and"):
-    """Logical and."""
+    """The logical and of booleans that broadcast."""
 
 
 class Or(_Logic, Binary, numpy_name="logical_or"):
-    """Logical or."""
+    """The logical or of booleans that broadcast."""
 
 
 class Xor(_Logic, Binary, numpy_name="logical_xor"):
-    """Logical exclusive or."""
+    """The exclusive or of booleans that broadcast."""
 
 
 class BitwiseAnd(_Logic, Binary, numpy_name="bitwise_and"):

@@ -1,4 +1,4 @@
-"""Matrix products and determinants."""
+"""Matmuls and determinants."""
 
 import jax.numpy as jnp
 
@@ -52,7 +52,7 @@ class GroupedMatMul(OnnxOp):
     """Each row of `x` `[M, K]` times the matrices of `weights` `[G, K, N]` that it selects.
 
     `group_indices` is `[M, S]`, `bias` is `[G, N]`, and the result is `[M, S, N]`. Every group's
-    product is computed, which keeps the op one matrix product under any transform.
+    result is computed, which keeps the op one matmul under any transform.
     """
 
     trans_b: bool | int = False

@@ -44,7 +44,7 @@ def _accumulate(function: Callable[[Any, Value], Value], x: Value) -> Value:
 
 
 class Reduce(OnnxOp):
-    """Reduces `axes`: all of them if there are none, unless `noop_with_empty_axes`."""
+    """A reduction over `axes`, which are a field in old opsets and an input in new ones."""
 
     axes: int | tuple[int, ...] | None = None
     keepdims: bool = True
@@ -64,21 +64,21 @@ class Reduce(OnnxOp):
 
 
 class ReduceSum(Reduce):
-    """The sum."""
+    """The sum over `axes`: all if there are none, unless `noop_with_empty_axes`."""
 
     def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
         return x.sum(axes)
 
 
 class ReduceProd(Reduce):
-    """The product."""
+    """The product over `axes`: all if there are none, unless `noop_with_empty_axes`."""
 
     def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
         return x.prod(axes)
 
 
 class ReduceMean(Reduce):
-    """The mean. That of integers is rounded toward zero."""
+    """The mean over `axes`, which are read as in `ReduceSum`. For integers it rounds toward 0."""
 
     def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
         count = math.prod(x.shape[axis] for axis in axes)
@@ -112,7 +112,7 @@ def _extremes(x: Value) -> tuple[Any, Any]:
 
 
 class ReduceMax(Reduce):
-    """The greatest element."""
+    """The maximum over `axes`: all if there are none, unless `noop_with_empty_axes`."""
 
     def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
         initial = _extremes(x)[0] if 0 in x.shape else None
@@ -120,7 +120,7 @@ class ReduceMax(Reduce):
 
 
 class ReduceMin(Reduce):
-    """The least element."""
+    """The minimum over `axes`: all if there are none, unless `noop_with_empty_axes`."""
 
     def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
         initial = _extremes(x)[1] if 0 in x.shape else None
@@ -128,21 +128,21 @@ class ReduceMin(Reduce):
 
 
 class ReduceL1(Reduce):
-    """The sum of absolute values."""
+    """The sum of absolute values over `axes`, which are read as in `ReduceSum`."""
 
     def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
         return magnitude(x).sum(axes)
 
 
 class ReduceSumSquare(Reduce):
-    """The sum of squares."""
+    """The sum of squares over `axes`, which are read as in `ReduceSum`."""
 
     def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
         return xp.square(x).sum(axes)
 
 
 class ReduceL2(Reduce):
-    """The Euclidean norm. Its gradient at zero is zero."""
+    """The Euclidean norm over `axes`, which are read as in `ReduceSum`. Its gradient at 0 is 0."""
 
     def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
         total = xp.square(x if is_float(x) else x.astype(float)).sum(axes)
@@ -150,14 +150,14 @@ class ReduceL2(Reduce):
 
 
 class ReduceLogSum(Reduce):
-    """The logarithm of the sum."""
+    """The logarithm of the sum over `axes`, which are read as in `ReduceSum`."""
 
     def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
         return xp.log(x.sum(axes))
 
 
 class ReduceLogSumExp(Reduce):
-    """`log(sum(exp(x)))`, without overflow."""
+    """`log(sum(exp(x)))` over `axes`, which are read as in `ReduceSum`, without overflow."""
 
     folds = False
 
@@ -166,10 +166,7 @@ class ReduceLogSumExp(Reduce):
 
 
 class Cumulative(OnnxOp):
-    """A running reduction along `axis`, by default 0.
-
-    `exclusive` leaves each element out of its own result, and `reverse` runs from the end.
-    """
+    """A running reduction along an axis."""
 
     exclusive: bool = False
     reverse: bool = False
@@ -193,11 +190,14 @@ class Cumulative(OnnxOp):
 
 
 class CumSum(Cumulative, function="cumsum", identity=0):
-    """The running sum."""
+    """The cumulative sum along `axis`, by default 0.
+
+    `exclusive` leaves each element out of its own result, and `reverse` runs from the end.
+    """
 
 
 class CumProd(Cumulative, function="cumprod", identity=1):
-    """The running product."""
+    """The cumulative product along `axis`, by default 0, with the options of `CumSum`."""
 
 
 class LogCumSumExp(OnnxOp):

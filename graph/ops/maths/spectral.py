@@ -132,21 +132,21 @@ class Window(OnnxOp):
 
 
 class HannWindow(Window):
-    """`0.5 - 0.5 cos θ`."""
+    """The Hann window, `0.5 - 0.5 cos θ`, of `size` points. It is symmetric unless `periodic`."""
 
     def coefficients(self) -> tuple[float, ...]:
         return 0.5, -0.5
 
 
 class BlackmanWindow(Window):
-    """`0.42 - 0.5 cos θ + 0.08 cos 2θ`."""
+    """The Blackman window, `0.42 - 0.5 cos θ + 0.08 cos 2θ`, of `size` points, as `HannWindow`."""
 
     def coefficients(self) -> tuple[float, ...]:
         return 0.42, -0.5, 0.08
 
 
 class HammingWindow(Window):
-    """`alpha - beta cos θ`."""
+    """The Hamming window, `alpha - beta cos θ`, of `size` points, as `HannWindow`."""
 
     alpha: float = 0.54
     beta: float = 0.46

@@ -8,9 +8,9 @@ from .activations import *
 from .attention import *
 from .dynamic import *
 from .experts import *
+from .fused import *
 from .grouped_query import *
 from .low_bit import *
 from .norms import *
-from .products import *
 from .qlinear import *
 from .tokenizer import *

@@ -1,4 +1,4 @@
-"""The GELU family, and the activations that fused products name in an attribute."""
+"""The GELU family, and the activations that fused matmuls name in an attribute."""
 
 from collections.abc import Callable
 
@@ -40,7 +40,7 @@ def named_activation(name: str, /, *values: float, **named_values: float) -> Op:
 
 
 class MicrosoftGelu(MicrosoftOp):
-    """The exact `Gelu`."""
+    """`com.microsoft`'s `Gelu`, which is the exact one."""
 
     onnx_name = "Gelu"
     elementwise = has_kernel = True

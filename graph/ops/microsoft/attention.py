@@ -18,11 +18,7 @@ __all__ = ["MicrosoftAttention", "MicrosoftMultiHeadAttention", "MicrosoftRotary
 
 
 class MaskedAttention(MicrosoftOp):
-    """Attention in which a padding mask adds `mask_filter_value` to the scores.
-
-    The mask is `[batch]` lengths, `[2 · batch]` ends and then starts, or ones and zeros of shape
-    `[batch, keys]` or `[batch, queries, keys]`. `unidirectional` is causal.
-    """
+    """Attention in which a padding mask adds `mask_filter_value` to the scores."""
 
     num_heads: int
     unidirectional: bool = False
@@ -75,7 +71,7 @@ def _kept_keys(mask: Array, batch: Any, keys: Any) -> Array:
 
 
 class ProjectedAttention(MaskedAttention, max_outputs=2):
-    """Self-attention whose queries, keys and values come from one product."""
+    """Self-attention whose queries, keys and values come from one matmul."""
 
     qkv_hidden_sizes: tuple[int, int, int] | None = None
 
@@ -106,6 +102,8 @@ class MicrosoftAttention(ProjectedAttention, product_inputs=(0, 1)):
     """Self-attention on `x @ weight + bias`, which holds the queries, the keys and the values.
 
     `past`, and the second output, are keys and values as `[2, batch, heads, length, size]`.
+    The mask is `[batch]` lengths, `[2 · batch]` ends and then starts, or ones and zeros of shape
+    `[batch, keys]` or `[batch, queries, keys]`. `unidirectional` is causal.
     """
 
     onnx_name = "Attention"

@@ -1,4 +1,4 @@
-"""What the kinds of `com.microsoft` share."""
+"""What the op classes of `com.microsoft` share."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -10,7 +10,7 @@ from ..common import require_shape
 
 
 class MicrosoftOp(OnnxOp):
-    """ONNX has no schema for these operators, so each kind says what it does not support."""
+    """ONNX has no schema for these operators, so each class says what it does not support."""
 
     onnx_domain = "com.microsoft"
 

@@ -24,11 +24,11 @@ _ACTIVATIONS: dict[str, Any] = {
 
 
 class MoE(MicrosoftOp, product_inputs=(0, 2, 4, 6)):
-    """Each token through its `k` best experts, weighted by the softmax of `router_logits`.
+    """A mixture of experts: each token's top `k`, weighted by the softmax of `router_logits`.
 
     An expert is `fc2(activation(fc1(x)) · fc3(x))`, with weights `[experts, out, in]`; `fc3` is
     optional. With `swiglu_fusion` it is part of `fc1`: its odd rows for 1, or its second half for
-    2. Every expert sees every token, which keeps the op a few dense products under any transform.
+    2. Every expert sees every token, which keeps the op a few dense matmuls under any transform.
     """
 
     k: int = 1
@@ -68,14 +68,14 @@ class MoE(MicrosoftOp, product_inputs=(0, 2, 4, 6)):
 
         linear = None if fc3_weights is None else up(fc3_weights, fc3_bias)
         hidden = self._activated(up(fc1_weights, fc1_bias), linear)
-        shares = self._shares(router_logits).astype(x.dtype)[..., None]
+        shares = self._routing_weights(router_logits).astype(x.dtype)[..., None]
         # An expert that isn't chosen adds nothing, even if it overflows.
         y = jnp.einsum("tei,ehi->th", jnp.where(shares > 0, hidden, 0) * shares, down)
         if fc2_bias is not None:
             y += shares[..., 0] @ fc2_bias.astype(y.dtype)
         return y.reshape(x.shape)
 
-    def _shares(self, logits: Array) -> Array:
+    def _routing_weights(self, logits: Array) -> Array:
         """`[tokens, experts]`: the weight of each expert, which is 0 unless it is chosen."""
         chosen = jax.nn.one_hot(lax.top_k(logits, self.k)[1], logits.shape[1], dtype=bool).any(1)
         among = chosen if self.normalize_routing_weights else None

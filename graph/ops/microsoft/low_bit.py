@@ -1,4 +1,4 @@
-"""Products with, and rows of, weights that are packed in a few bits each."""
+"""Matmuls and gathers on weights that are packed in a few bits each."""
 
 import functools
 from collections.abc import Callable
@@ -46,7 +46,7 @@ def _shaped(name: str, x: Array, *shape: int) -> Array:
     return x.reshape(shape)
 
 
-def _product(x: Array, matrix: Callable[..., Array], size: int, *stored: Array | None) -> Array:
+def _matmul(x: Array, matrix: Callable[..., Array], size: int, *stored: Array | None) -> Array:
     """`x @ matrix(*stored).T`, where the matrix has `size` elements and is never kept.
 
     Slices of `stored` along their first axes give the matrix's rows. It is unpacked in a loop over
@@ -56,7 +56,7 @@ def _product(x: Array, matrix: Callable[..., Array], size: int, *stored: Array |
     require_float(x)
 
     @jax.checkpoint
-    def product(stored: Any) -> Array:
+    def matmul(stored: Any) -> Array:
         weight = matrix(*stored).astype(x.dtype)
         if x.shape[-1:] != weight.shape[1:]:
             raise ValueError(f"needs a last axis of size {weight.shape[1]}")
@@ -64,18 +64,18 @@ def _product(x: Array, matrix: Callable[..., Array], size: int, *stored: Array |
 
     rows = len(jax.tree.leaves(stored)[0])
     if rows == 1 or size <= _SMALL_MATRIX:
-        return product(stored)
+        return matmul(stored)
     count = max(-(-size // _LARGEST_SLICE), 2)  # XLA would inline a loop of one step.
 
     def sliced(array: Array) -> Array:
         padded = jnp.pad(array, [(0, -rows % count)] + [(0, 0)] * (array.ndim - 1))
         return padded.reshape(count, -1, *array.shape[1:])
 
-    y = lax.map(product, jax.tree.map(sliced, stored))
+    y = lax.map(matmul, jax.tree.map(sliced, stored))
     return lax.collapse(jnp.moveaxis(y, 0, -2), x.ndim - 1)[..., :rows]
 
 
-class _PackedProduct(MicrosoftOp, product_inputs=(0,)):
+class _PackedMatMul(MicrosoftOp, product_inputs=(0,)):
     k: int
     n: int
     block_size: int
@@ -85,7 +85,7 @@ class _PackedProduct(MicrosoftOp, product_inputs=(0,)):
         _check_block_size(self.block_size)
 
 
-class MatMulNBits(_PackedProduct):
+class MatMulNBits(_PackedMatMul):
     """`x @ weight.T + bias`, for an `[n, k]` weight that is `(codes − zero_points) · scales`.
 
     Each `block_size` codes of a row share a scale and a zero point, unless `g_idx` names each
@@ -117,7 +117,7 @@ class MatMulNBits(_PackedProduct):
             width = blocks if is_float(zero_points) else -(-blocks * self.bits // 8)
             zero_points = _shaped("zero_points", zero_points, self.n, width)
         matrix = functools.partial(self._matrix, g_idx)
-        return biased(_product(x, matrix, self.n * self.k, codes, scales, zero_points), bias)
+        return biased(_matmul(x, matrix, self.n * self.k, codes, scales, zero_points), bias)
 
     def _matrix(self, g_idx: Array | None, packed: Array, scales: Array, zeros: Any) -> Array:
         scales = widened(scales)
@@ -132,7 +132,7 @@ class MatMulNBits(_PackedProduct):
         return (lax.collapse(codes, 1)[:, : self.k] - zeros) * scales
 
 
-class MatMulBnb4(_PackedProduct):
+class MatMulBnb4(_PackedMatMul):
     """`x @ weight.T`, for an `[n, k]` weight in bitsandbytes' FP4 (`quant_type` 0) or NF4 (1).
 
     Each `block_size` codes of the flattened weight share a scale, `absmax`.
@@ -152,7 +152,7 @@ class MatMulBnb4(_PackedProduct):
         absmax = _shaped("absmax", absmax, -(-size // self.block_size))
         # A block that runs over the end of a row leaves the matrix in one piece.
         rows = self.n if self.trans_b and self.k % self.block_size == 0 else 1
-        return _product(x, self._matrix, size, codes.reshape(rows, -1), absmax.reshape(rows, -1))
+        return _matmul(x, self._matrix, size, codes.reshape(rows, -1), absmax.reshape(rows, -1))
 
     def _matrix(self, packed: Array, absmax: Array) -> Array:
         codes = _unpacked(packed.reshape(-1, 1), 4)[:, ::-1].ravel()

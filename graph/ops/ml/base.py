@@ -1,4 +1,4 @@
-"""What the kinds of `ai.onnx.ml` share: lookups, labels and the transforms of scores."""
+"""What the op classes of `ai.onnx.ml` share: lookups, labels and the transforms of scores."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
@@ -70,7 +70,7 @@ def matrix(name: str, values: np.ndarray, rows: int) -> np.ndarray:
     return values.reshape(rows, -1)
 
 
-def product(x: Value, weights: np.ndarray) -> Array:
+def matmul(x: Value, weights: np.ndarray) -> Array:
     """`x @ weights.T` for rows `x`. Features are often unscaled, so TF32 would change results."""
     x = as_rows(x, weights.shape[1])
     return jnp.matmul(x, jnp.asarray(weights.T, x.dtype), precision="highest")

@@ -77,12 +77,12 @@ class LabelEncoder(OnnxOp):
         dtypes = {"tensor": None, "strings": STRING, "int64s": np.int64, "floats": np.float32}
         tables = {}
         for side in ("keys", "values"):
-            kinds = [kind for kind in dtypes if f"{side}_{kind}" in given]
-            if len(kinds) != 1:
+            suffixes = [suffix for suffix in dtypes if f"{side}_{suffix}" in given]
+            if len(suffixes) != 1:
                 raise ValueError(f"LabelEncoder: exactly one {side}_* attribute must be set.")
-            tables[side] = np.asarray(given[f"{side}_{kinds[0]}"], dtypes[kinds[0]])
-        kind = {"O": "string", "f": "float"}.get(tables["values"].dtype.kind, "int64")
-        return cls(**tables, default=given.get("default_tensor", given.get(f"default_{kind}")))
+            tables[side] = np.asarray(given[f"{side}_{suffixes[0]}"], dtypes[suffixes[0]])
+        suffix = {"O": "string", "f": "float"}.get(tables["values"].dtype.kind, "int64")
+        return cls(**tables, default=given.get("default_tensor", given.get(f"default_{suffix}")))
 
     @property
     def runs_on_host(self) -> bool:

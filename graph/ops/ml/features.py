@@ -63,8 +63,8 @@ class Imputer(MlOp):
     @classmethod
     def from_onnx(cls, node: OnnxNode) -> Op:
         merge_attributes(node, "imputed", "imputed_value_floats", "imputed_value_int64s")
-        kind = "float" if node.attributes["imputed"].dtype.kind == "f" else "int64"
-        return cls(node.attributes["imputed"], node.attributes.get(f"replaced_value_{kind}", 0))
+        suffix = "float" if node.attributes["imputed"].dtype.kind == "f" else "int64"
+        return cls(node.attributes["imputed"], node.attributes.get(f"replaced_value_{suffix}", 0))
 
     def apply(self, x: Array) -> Array:
         replaced = narrow(np.asarray(self.replaced)).item()

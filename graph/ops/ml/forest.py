@@ -132,15 +132,15 @@ class Forest:
         children = jnp.asarray(self.children.ravel(), np.int32)
         values, starts = x.ravel(), jnp.arange(x.shape[0], dtype=np.int32) * x.shape[1]
 
-        def test(kind: int, nodes: Array, value: Array) -> Array:
-            if kind != MEMBER:
-                return COMPARISONS[kind](value, jnp.broadcast_to(split(nodes), value.shape))
+        def test(mode: int, nodes: Array, value: Array) -> Array:
+            if mode != MEMBER:
+                return COMPARISONS[mode](value, jnp.broadcast_to(split(nodes), value.shape))
             members = jnp.asarray(self.sets, x.dtype)[set_number(nodes)]
             return (members == value[..., None]).any(-1)
 
         def step(nodes: Array) -> Array:
             value = _at(values, jnp.broadcast_to(starts + feature(nodes), nodes.shape))
-            tests = [test(kind, nodes, value) for kind in modes.tolist() or [0]]
+            tests = [test(mode, nodes, value) for mode in modes.tolist() or [0]]
             passes = tests[0] if len(tests) == 1 else lax.select_n(mode(nodes), *tests)
             passes = jnp.where(jnp.isnan(value), missing_is_true(nodes), passes)
             return _at(children, 2 * nodes + passes)

@@ -5,13 +5,13 @@ import numpy as np
 
 from ...op import Array, Value
 from ..common import position_of
-from .base import TRANSFORMS, Classifier, MlOp, PostTransform, matrix, product, with_first_class
+from .base import TRANSFORMS, Classifier, MlOp, PostTransform, matmul, matrix, with_first_class
 
 __all__ = ["LinearClassifier", "LinearRegressor"]
 
 
 def _affine(x: Value, weights: np.ndarray, intercepts: tuple[float, ...]) -> Array:
-    y = product(x, weights)
+    y = matmul(x, weights)
     return y + jnp.asarray(intercepts or 0, y.dtype)
 
 

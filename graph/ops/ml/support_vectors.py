@@ -16,8 +16,8 @@ from .base import (
     MlOp,
     PostTransform,
     as_rows,
+    matmul,
     matrix,
-    product,
     with_first_class,
 )
 
@@ -26,15 +26,15 @@ __all__ = ["SVMClassifier", "SVMRegressor"]
 Kernel = Literal["LINEAR", "POLY", "RBF", "SIGMOID"]
 
 
-def _kernels(x: Value, vectors: np.ndarray, kind: Kernel, parameters: tuple[float, ...]) -> Array:
+def _kernels(x: Value, vectors: np.ndarray, kernel: Kernel, parameters: tuple[float, ...]) -> Array:
     """The kernel of each row with each support vector."""
     x, (gamma, offset, degree) = as_rows(x, vectors.shape[1]), parameters
-    if kind == "RBF":
+    if kernel == "RBF":
         return jnp.exp(-gamma * jnp.square(x[:, None] - jnp.asarray(vectors, x.dtype)).sum(-1))
-    dots = product(x, vectors)
-    if kind == "POLY":
+    dots = matmul(x, vectors)
+    if kernel == "POLY":
         return (gamma * dots + offset) ** (int(degree) if degree.is_integer() else degree)
-    return jnp.tanh(gamma * dots + offset) if kind == "SIGMOID" else dots
+    return jnp.tanh(gamma * dots + offset) if kernel == "SIGMOID" else dots
 
 
 class SVMRegressor(MlOp):
@@ -56,15 +56,15 @@ class SVMRegressor(MlOp):
         if self.n_supports:
             vectors = matrix("support_vectors", self.support_vectors, self.n_supports)
             x = _kernels(x, vectors, self.kernel_type, self.kernel_params)
-        y = product(x, self.coefficients[None]) + self.rho[0]
+        y = matmul(x, self.coefficients[None]) + self.rho[0]
         y = jnp.where(y > 0, 1, -1) if self.one_class else TRANSFORMS[self.post_transform](y)
         return y.astype(np.float32)
 
 
 class SVMClassifier(Classifier):
-    """The label that wins most one-against-one contests between classes.
+    """A one-vs-one support vector classifier: the label that wins most pairwise decisions.
 
-    The scores are those of the contests, or with `prob_a` and `prob_b` the classes' probabilities.
+    The scores are the decision values, or with `prob_a` and `prob_b` the classes' probabilities.
     Without support vectors it is linear, with a row of `coefficients` for each class.
     """
 
@@ -98,7 +98,7 @@ class SVMClassifier(Classifier):
     def classify(self, x: Value) -> tuple[Array, Array]:
         classes, transform = len(self.labels), TRANSFORMS[self.post_transform]
         if not sum(self.vectors_per_class):
-            scores = product(x, self.coefficients.reshape(classes, -1)) + self.rho[0]
+            scores = matmul(x, self.coefficients.reshape(classes, -1)) + self.rho[0]
             return position_of("max", scores, 1), transform(scores)
         first, second = np.triu_indices(classes, 1)
         owners = np.repeat(np.arange(classes), self.vectors_per_class)
@@ -107,22 +107,22 @@ class SVMClassifier(Classifier):
         weights = rows[second - 1] * (owners == first[:, None])
         weights += rows[first] * (owners == second[:, None])
         vectors = matrix("support_vectors", self.support_vectors, len(owners))
-        contests = product(_kernels(x, vectors, self.kernel_type, self.kernel_params), weights)
-        contests += jnp.asarray(self.rho, contests.dtype)
-        votes = jax.nn.one_hot(jnp.where(contests > 0, first, second), classes).sum(1)
+        decisions = matmul(_kernels(x, vectors, self.kernel_type, self.kernel_params), weights)
+        decisions += jnp.asarray(self.rho, decisions.dtype)
+        votes = jax.nn.one_hot(jnp.where(decisions > 0, first, second), classes).sum(1)
         chosen = position_of("max", votes, 1)
         if self.prob_a:
-            slope, shift = (jnp.asarray(v, contests.dtype) for v in (self.prob_a, self.prob_b))
-            wins = jnp.clip(jax.nn.sigmoid(-(slope * contests + shift)), 1e-7, 1 - 1e-7)
+            slope, shift = (jnp.asarray(v, decisions.dtype) for v in (self.prob_a, self.prob_b))
+            wins = jnp.clip(jax.nn.sigmoid(-(slope * decisions + shift)), 1e-7, 1 - 1e-7)
             table = jnp.zeros((wins.shape[0], classes, classes), wins.dtype)
             table = table.at[:, first, second].set(wins).at[:, second, first].set(1 - wins)
-            return chosen, transform(_coupled(table))
+            return chosen, transform(_pairwise_coupling(table))
         if classes == 2:
-            return chosen, with_first_class(contests, self.post_transform, is_probability=False)
-        return chosen, transform(contests)
+            return chosen, with_first_class(decisions, self.post_transform, is_probability=False)
+        return chosen, transform(decisions)
 
 
-def _coupled(wins: Array) -> Array:
+def _pairwise_coupling(wins: Array) -> Array:
     """Class probabilities from `wins[n, i, j]`, the chance that class `i` beats class `j`.
 
     This is the second method of Wu, Lin and Weng (2004): it minimises `p·Q·p` a coordinate at a

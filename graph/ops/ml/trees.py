@@ -18,11 +18,6 @@ _LEAF = MEMBER + 1
 
 
 class _Trees(MlOp, differentiable=False):
-    """The fields are ONNX's, with `vote_` for its `target_` and `class_` tables.
-
-    A mode is a number: 0 to 5 as in `TreeEnsemble`, and 7 for a leaf.
-    """
-
     nodes_treeids: np.ndarray
     nodes_nodeids: np.ndarray
     nodes_featureids: np.ndarray
@@ -89,7 +84,11 @@ class _Trees(MlOp, differentiable=False):
 
 
 class TreeEnsembleRegressor(_Trees):
-    """The trees' votes for each target, aggregated, plus `base_values`, in float32."""
+    """The trees' votes for each target, aggregated, plus `base_values`, in float32.
+
+    The fields are ONNX's, with `vote_` for its `target_` and `class_` tables. A mode is a number:
+    0 to 5 as in `TreeEnsemble`, and 7 for a leaf.
+    """
 
     n_targets: int = 1
     aggregate_function: Literal["AVERAGE", "SUM", "MIN", "MAX"] = "SUM"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 import pallas_ops
 
-from ...op import Array, Context, OnnxNode, OnnxOp, Op
+from ...op import Array, Context, OnnxNode, OnnxOp, OnnxValue, OnnxWriter, Op
 from ..elementwise import Elementwise
 
 __all__ = [
@@ -56,6 +56,9 @@ class Relu6(Elementwise):
 
     function = pallas_ops.relu6
 
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        return w.Clip(x, 0, 6)
+
 
 class LeakyRelu(Elementwise, OnnxOp):
     """`x` where it is positive, else `negative_slope · x`."""
@@ -85,6 +88,9 @@ class Threshold(Elementwise):
 
     function = pallas_ops.threshold
 
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        return w.Where(x <= self.threshold, self.value, x)
+
 
 class ThresholdedRelu(Elementwise, OnnxOp):
     """`x` where it is above `alpha`, else 0."""
@@ -107,6 +113,9 @@ class Hardtanh(Elementwise):
     def validate(self) -> None:
         if self.min_val > self.max_val:
             raise ValueError(f"min_val is {self.min_val}, which is above max_val, {self.max_val}.")
+
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        return w.Clip(x, self.min_val, self.max_val)
 
 
 class Hardsigmoid(Elementwise):
@@ -146,6 +155,9 @@ class Hardshrink(Elementwise):
 
     function = pallas_ops.hardshrink
 
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        return w.Shrink(x, lambd=self.lambd)
+
 
 class Softshrink(Elementwise):
     """0 on `[-lambd, lambd]`, else `x` moved towards 0 by `lambd`."""
@@ -153,6 +165,9 @@ class Softshrink(Elementwise):
     lambd: float = 0.5
 
     function = pallas_ops.softshrink
+
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        return w.Shrink(x, lambd=self.lambd, bias=self.lambd)
 
 
 class Shrink(Elementwise, OnnxOp):
@@ -197,11 +212,14 @@ class Celu(Elementwise, OnnxOp):
 
 
 class Gelu(Elementwise, OnnxOp):
-    """`x · Φ(x)`, exactly or through `tanh`."""
+    """`x · Φ(x)`, where `Φ` is the normal CDF. `approximate="tanh"` uses the tanh approximation."""
 
     approximate: bool | Literal["none", "tanh"] = "none"
 
     function = pallas_ops.gelu
+
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        return w.Gelu(x, approximate="tanh" if self.approximate in (True, "tanh") else "none")
 
 
 class Mish(Elementwise, OnnxOp):
@@ -219,6 +237,9 @@ class Sigmoid(Elementwise, OnnxOp, function=pallas_ops.sigmoid):
 class Logsigmoid(Elementwise, function=pallas_ops.logsigmoid):
     """`log(sigmoid(x))`."""
 
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        return -w.Softplus(-x)
+
 
 class Silu(Elementwise):
     """`x · sigmoid(x)`."""
@@ -226,6 +247,9 @@ class Silu(Elementwise):
     inplace: bool = False
 
     function = pallas_ops.silu
+
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        return x * w.Sigmoid(x)
 
 
 class Swish(Elementwise, OnnxOp):
@@ -235,6 +259,9 @@ class Swish(Elementwise, OnnxOp):
 
     def formula(self, x: Array) -> Array:
         return x * pallas_ops.sigmoid(self.alpha * x, implementation="reference")
+
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        return x * w.Sigmoid(self.alpha * x)  # Few runtimes read the opset that has `Swish`.
 
 
 class SiluGate(Op):
@@ -247,6 +274,9 @@ class SiluGate(Op):
     def apply(self, a: Array, b: Array, *, context: Context) -> Array:
         b = b if context.suits_kernels(b) else b.astype(jnp.result_type(a, b))
         return pallas_ops.silu_gate(a, b, implementation=context.implementation)
+
+    def to_onnx(self, w: OnnxWriter, a: OnnxValue, b: OnnxValue) -> OnnxValue:
+        return a * w.Sigmoid(a) * b
 
 
 class Softplus(Elementwise, OnnxOp):
@@ -262,6 +292,11 @@ class Softplus(Elementwise, OnnxOp):
         node.attributes["threshold"] = math.inf
         return super().from_onnx(node)
 
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        scaled = x if self.beta == 1 else self.beta * x
+        y = w.Softplus(scaled) if self.beta == 1 else w.Softplus(scaled) / self.beta
+        return y if self.threshold == math.inf else w.Where(scaled > self.threshold, x, y)
+
 
 class Softsign(Elementwise, OnnxOp, function=pallas_ops.softsign):
     """`x / (1 + |x|)`."""
@@ -273,3 +308,6 @@ class Tanh(Elementwise, OnnxOp, function=pallas_ops.tanh):
 
 class Tanhshrink(Elementwise, function=pallas_ops.tanhshrink):
     """`x − tanh(x)`."""
+
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        return x - w.Tanh(x)

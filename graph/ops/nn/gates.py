@@ -6,7 +6,7 @@ import jax
 
 import pallas_ops
 
-from ...op import Array, Context, OnnxOp
+from ...op import Array, Context, OnnxOp, OnnxValue, OnnxWriter
 from ..common import widened
 
 __all__ = ["GeGLU", "SwiGLU"]
@@ -32,6 +32,9 @@ class SwiGLU(OnnxOp):
         wide = widened(gate)
         return (wide * jax.nn.sigmoid(self.alpha * wide) * value).astype(gate.dtype)
 
+    def to_onnx(self, w: OnnxWriter, gate: OnnxValue, value: OnnxValue) -> OnnxValue:
+        return gate * w.Sigmoid(self.alpha * gate) * value
+
 
 class GeGLU(OnnxOp):
     """`gelu(gate) * value`."""
@@ -45,3 +48,6 @@ class GeGLU(OnnxOp):
         _check_shapes(gate, value)
         opened = context.elementwise(pallas_ops.gelu, widened(gate), approximate=self.approximate)
         return (opened * value).astype(gate.dtype)
+
+    def to_onnx(self, w: OnnxWriter, gate: OnnxValue, value: OnnxValue) -> OnnxValue:
+        return w.Gelu(gate, approximate=self.approximate) * value

@@ -342,15 +342,15 @@ class _RunningNorm(Op):
 
 
 class BatchNorm1d(_RunningNorm, rank=1):
-    """Standardises each channel of `[N, C]` or `[N, C, L]` over the batch."""
+    """PyTorch's batch norm of `[N, C]` or `[N, C, L]`. Running statistics are in `state`."""
 
 
 class BatchNorm2d(_RunningNorm, rank=2):
-    """Standardises each channel of `[N, C, H, W]` over the batch."""
+    """PyTorch's batch norm of `[N, C, H, W]`. Running statistics are in `state`."""
 
 
 class BatchNorm3d(_RunningNorm, rank=3):
-    """Standardises each channel of `[N, C, D, H, W]` over the batch."""
+    """PyTorch's batch norm of `[N, C, D, H, W]`. Running statistics are in `state`."""
 
 
 class _InstanceNorm(_RunningNorm):
@@ -362,15 +362,15 @@ class _InstanceNorm(_RunningNorm):
 
 
 class InstanceNorm1d(_InstanceNorm, rank=1):
-    """Standardises each channel of each sample of `[N, C, L]`."""
+    """PyTorch's instance norm: standardises each channel of each sample of `[N, C, L]`."""
 
 
 class InstanceNorm2d(_InstanceNorm, rank=2):
-    """Standardises each channel of each sample of `[N, C, H, W]`."""
+    """PyTorch's instance norm: standardises each channel of each sample of `[N, C, H, W]`."""
 
 
 class InstanceNorm3d(_InstanceNorm, rank=3):
-    """Standardises each channel of each sample of `[N, C, D, H, W]`."""
+    """PyTorch's instance norm: standardises each channel of each sample of `[N, C, D, H, W]`."""
 
 
 class LpNormalization(OnnxOp):

@@ -33,12 +33,7 @@ _ACTIVATIONS: dict[str, Any] = {
 
 
 class _Recurrent(OnnxOp):
-    """The results are every step's hidden state and the final states.
-
-    With `layout` 0, `x` is `[time, batch, features]`, the steps `[time, direction, batch, hidden]`
-    and a state `[direction, batch, hidden]`. With `layout` 1 the batch comes first in each. Steps
-    past a sample's `sequence_lens` give zeros and leave its state alone.
-    """
+    """What `Rnn`, `Gru` and `Lstm` share."""
 
     hidden_size: int | None = None
     direction: Literal["forward", "reverse", "bidirectional"] = "forward"
@@ -148,7 +143,12 @@ class _Recurrent(OnnxOp):
 
 
 class Rnn(_Recurrent):
-    """`h = f(w·x + r·h + b)` at each step."""
+    """ONNX's `RNN`: `h = f(w·x + r·h + b)`. The results are every step's `h` and the last one.
+
+    With `layout` 0, `x` is `[time, batch, features]`, the steps `[time, direction, batch, hidden]`
+    and a state `[direction, batch, hidden]`. With `layout` 1 the batch comes first in each. Steps
+    past a sample's `sequence_lens` give zeros and leave its state alone.
+    """
 
     onnx_name = "RNN"
     gates = 1
@@ -160,9 +160,9 @@ class Rnn(_Recurrent):
 
 
 class Gru(_Recurrent):
-    """A gated recurrent unit, with its gates in the order update, reset, hidden.
+    """A gated recurrent unit, with the layouts and results of `Rnn`.
 
-    PyTorch's is the one with `linear_before_reset`.
+    Its gates are in the order update, reset, hidden. PyTorch's has `linear_before_reset`.
     """
 
     linear_before_reset: bool = False
@@ -177,16 +177,17 @@ class Gru(_Recurrent):
         (r_gates, r_new), (b_gates, b_new) = (jnp.split(v, [2 * h.shape[1]]) for v in weights)
         update, reset = jnp.split(f(self.clipped(x_gates + h @ r_gates.T + b_gates)), 2, -1)
         if self.linear_before_reset:
-            recalled = reset * (h @ r_new.T + b_new)
+            recurrent = reset * (h @ r_new.T + b_new)
         else:
-            recalled = (reset * h) @ r_new.T + b_new
-        return ((1 - update) * g(self.clipped(x_new + recalled)) + update * h,)
+            recurrent = (reset * h) @ r_new.T + b_new
+        return ((1 - update) * g(self.clipped(x_new + recurrent)) + update * h,)
 
 
 class Lstm(_Recurrent):
-    """Long short-term memory, with its gates in the order input, output, forget, cell.
+    """Long short-term memory, with the layouts and results of `Rnn`, and then the last cell state.
 
-    `p` holds the peepholes of the first three. `input_forget` makes the forget gate `1 − input`.
+    Its gates are in the order input, output, forget, cell. `p` holds the peepholes of the first
+    three. `input_forget` makes the forget gate `1 − input`.
     """
 
     input_forget: bool = False
@@ -211,14 +212,14 @@ class Lstm(_Recurrent):
         return self.run(x, w, r, b, sequence_lens, initial, p)
 
     def step(self, functions: list[Activation], states: States, x: Array, *weights: Any) -> States:
-        (f, g, squash), (h, c), (r, bias, peepholes) = functions, states, weights
+        (f, g, output_activation), (h, c), (r, bias, peepholes) = functions, states, weights
         sums = jnp.split(x + h @ r.T + bias, 4, -1)
 
         def gate(index: int, cell: Array) -> Array:
             peep = 0 if peepholes is None else peepholes.reshape(3, -1)[index] * cell
             return f(self.clipped(sums[index] + peep))
 
-        admit = gate(0, c)
-        keep = 1 - admit if self.input_forget else gate(2, c)
-        c = keep * c + admit * g(self.clipped(sums[3]))
-        return gate(1, c) * squash(c), c
+        input_gate = gate(0, c)
+        forget_gate = 1 - input_gate if self.input_forget else gate(2, c)
+        c = forget_gate * c + input_gate * g(self.clipped(sums[3]))
+        return gate(1, c) * output_activation(c), c

@@ -73,7 +73,7 @@ class Softmax(_OnAxis, OnnxOp):
 
 
 class LogSoftmax(_OnAxis, OnnxOp):
-    """The logarithm of `Softmax`, computed stably."""
+    """The logarithm of `Softmax` along `axis`, computed stably."""
 
     axis: int = -1
     flatten: bool = False

@@ -1,4 +1,4 @@
-"""Linear quantisation, and matrix products of quantised tensors."""
+"""Linear quantisation, and matmuls of quantised tensors."""
 
 import contextlib
 import contextvars
@@ -166,7 +166,7 @@ class MatMulInteger(OnnxOp):
         vectors = [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1]
         a, a_zero = _signed(a[None] if a.ndim == 1 else a, _by_row(a_zero_point))
         b, b_zero = _signed(b[:, None] if b.ndim == 1 else b, b_zero_point)
-        # Expanding the zero points leaves an int8 product, several times as fast as an int32 one.
+        # Expanding the zero points leaves an int8 matmul, several times as fast as an int32 one.
         y = jnp.matmul(a, b, preferred_element_type=np.int32)
         y -= a_zero * b.sum(-2, np.int32, keepdims=True)
         y -= b_zero * (a.astype(np.int32) - a_zero).sum(-1, np.int32, keepdims=True)
@@ -174,7 +174,7 @@ class MatMulInteger(OnnxOp):
 
 
 class QLinearMatMul(OnnxOp):
-    """A matrix product from quantised operands to a quantised result."""
+    """A matmul from quantised operands to a quantised result."""
 
     differentiable = False
 

@@ -9,10 +9,10 @@ from .linear import without_rounding
 
 
 class StraightThrough(Op):
-    """Float copies of the results of `op`, with the gradients that it has without rounding.
+    """Float surrogates for the results of `op`, with the gradients that it has without rounding.
 
     Only the compiler records it. The inputs are the `count` results of `op`, and then its inputs,
-    with such copies for any codes.
+    with such surrogates for any codes.
     """
 
     op: Op

@@ -176,15 +176,15 @@ class _Conv(_ConvLayer):
 
 
 class Conv1d(_Conv, rank=1):
-    """A convolution over `[N, C, L]`."""
+    """PyTorch's convolution of `[N, C, L]`. `weight` is `[out, in / groups, *kernel]`."""
 
 
 class Conv2d(_Conv, rank=2):
-    """A convolution over `[N, C, H, W]`."""
+    """PyTorch's convolution of `[N, C, H, W]`. `weight` is `[out, in / groups, *kernel]`."""
 
 
 class Conv3d(_Conv, rank=3):
-    """A convolution over `[N, C, D, H, W]`."""
+    """PyTorch's convolution of `[N, C, D, H, W]`. `weight` is `[out, in / groups, *kernel]`."""
 
 
 class ConvTranspose(_ConvLayer):
@@ -220,15 +220,15 @@ class ConvTranspose(_ConvLayer):
 
 
 class ConvTranspose1d(ConvTranspose, rank=1):
-    """A transposed convolution over `[N, C, L]`."""
+    """A transposed convolution of `[N, C, L]`. `weight` is `[in, out / groups, *kernel]`."""
 
 
 class ConvTranspose2d(ConvTranspose, rank=2):
-    """A transposed convolution over `[N, C, H, W]`."""
+    """A transposed convolution of `[N, C, H, W]`. `weight` is `[in, out / groups, *kernel]`."""
 
 
 class ConvTranspose3d(ConvTranspose, rank=3):
-    """A transposed convolution over `[N, C, D, H, W]`."""
+    """A transposed convolution of `[N, C, D, H, W]`. `weight` is `[in, out / groups, *kernel]`."""
 
 
 class _OnnxConv(WindowOp):

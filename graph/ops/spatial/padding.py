@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 
-def fold_inside(positions: Array, size: Any, mode: str) -> Array:
+def source_positions(positions: Array, size: Any, mode: str) -> Array:
     """Where in `[0, size)` each whole-numbered position reads from, by a mode of `numpy.pad`."""
     if mode == "edge":
         return jnp.clip(positions, 0, size - 1)
@@ -54,7 +54,7 @@ def pad(x: Array, pads: Pads, mode: str = "constant", value: Any = 0) -> Array:
             continue
         if min(lo, hi) < 0 and mode == "reflect" and x.shape[axis] != 0:
             positions = jnp.arange(x.shape[axis] + lo + hi) - lo
-            x = jnp.take(x, fold_inside(positions, x.shape[axis], mode), axis, mode="clip")
+            x = jnp.take(x, source_positions(positions, x.shape[axis], mode), axis, mode="clip")
             continue
         if min(lo, hi) < 0:
             x = lax.slice_in_dim(x, max(-lo, 0), x.shape[axis] + min(hi, 0), axis=axis)
@@ -62,7 +62,7 @@ def pad(x: Array, pads: Pads, mode: str = "constant", value: Any = 0) -> Array:
         if size == 0 and max(lo, hi) > 0:
             raise ValueError(f"cannot pad the empty axis {axis} in mode {mode!r}")
         before, after = (
-            jnp.take(x, fold_inside(positions, size, mode), axis, mode="clip")
+            jnp.take(x, source_positions(positions, size, mode), axis, mode="clip")
             for positions in (jnp.arange(-lo, 0), jnp.arange(max(hi, 0)) + size)
         )
         x = jnp.concatenate([before, x, after], axis)
@@ -136,8 +136,6 @@ class CenterCropPad(OnnxOp):
 
 
 class _PadLayer(Op):
-    """`padding` is one amount, or `(left, right, top, bottom, front, back)`: last axis first."""
-
     padding: Sizes
 
     rank: ClassVar[int]
@@ -163,48 +161,48 @@ class _ConstantPad(_PadLayer):
 
 
 class ConstantPad1d(_ConstantPad, rank=1):
-    """Pads the last axis with `value`."""
+    """Pads with `value`. `padding` is an int or `(left, right)`."""
 
 
 class ConstantPad2d(_ConstantPad, rank=2):
-    """Pads the last two axes with `value`."""
+    """Pads with `value`. `padding` is an int or `(left, right, top, bottom)`."""
 
 
 class ConstantPad3d(_ConstantPad, rank=3):
-    """Pads the last three axes with `value`."""
+    """Pads with `value`. `padding` is an int or `(left, right, top, bottom, front, back)`."""
 
 
 class ReflectionPad1d(_PadLayer, rank=1, mode="reflect"):
-    """Pads the last axis by mirroring about the edge."""
+    """Pads by reflection. `padding` is an int or `(left, right)`."""
 
 
 class ReflectionPad2d(_PadLayer, rank=2, mode="reflect"):
-    """Pads the last two axes by mirroring about the edge."""
+    """Pads by reflection. `padding` is an int or `(left, right, top, bottom)`."""
 
 
 class ReflectionPad3d(_PadLayer, rank=3, mode="reflect"):
-    """Pads the last three axes by mirroring about the edge."""
+    """Pads by reflection. `padding` is an int or `(left, right, top, bottom, front, back)`."""
 
 
 class ReplicationPad1d(_PadLayer, rank=1, mode="edge"):
-    """Pads the last axis by repeating the edge."""
+    """Pads with the edge. `padding` is an int or `(left, right)`."""
 
 
 class ReplicationPad2d(_PadLayer, rank=2, mode="edge"):
-    """Pads the last two axes by repeating the edge."""
+    """Pads with the edge. `padding` is an int or `(left, right, top, bottom)`."""
 
 
 class ReplicationPad3d(_PadLayer, rank=3, mode="edge"):
-    """Pads the last three axes by repeating the edge."""
+    """Pads with the edge. `padding` is an int or `(left, right, top, bottom, front, back)`."""
 
 
 class CircularPad1d(_PadLayer, rank=1, mode="wrap"):
-    """Pads the last axis by wrapping round."""
+    """Pads by wrapping. `padding` is an int or `(left, right)`."""
 
 
 class CircularPad2d(_PadLayer, rank=2, mode="wrap"):
-    """Pads the last two axes by wrapping round."""
+    """Pads by wrapping. `padding` is an int or `(left, right, top, bottom)`."""
 
 
 class CircularPad3d(_PadLayer, rank=3, mode="wrap"):
-    """Pads the last three axes by wrapping round."""
+    """Pads by wrapping. `padding` is an int or `(left, right, top, bottom, front, back)`."""

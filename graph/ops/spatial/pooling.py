@@ -1,4 +1,4 @@
-"""Pooling over windows and over whole images: the shared bodies, and the ONNX kinds."""
+"""Pooling over windows and over whole images: the shared bodies, and the ONNX ops."""
 
 import functools
 import math

@@ -26,19 +26,26 @@ __all__ = [
 ]
 
 
-def _window(
-    rank: int, kernel_size: Sizes, stride: Sizes | None, padding: Sizes = 0, dilation: Sizes = 1
-) -> Window:
-    stride = kernel_size if stride is None else stride
-    window = Window.of_layer(rank, kernel_size, stride, padding, dilation)
-    if any(pad > size // 2 for (pad, _), size in zip(window.pads, window.kernel, strict=True)):
-        raise ValueError(f"padding must be at most half of kernel_size, got {padding}.")
-    return window
+class _Pool(Op):
+    """Each subclass has the fields `kernel_size` and `stride`, in PyTorch's order."""
+
+    rank: ClassVar[int]
+
+    @property
+    def window(self) -> Window:
+        fields = {"padding": 0, "dilation": 1} | self.settings()
+        size, padding = fields["kernel_size"], fields["padding"]
+        stride = size if fields["stride"] is None else fields["stride"]
+        window = Window.of_layer(self.rank, size, stride, padding, fields["dilation"])
+        if any(pad > n // 2 for (pad, _), n in zip(window.pads, window.kernel, strict=True)):
+            raise ValueError(f"padding must be at most half of kernel_size, got {padding}.")
+        return window
+
+    def validate(self) -> None:
+        _ = self.window
 
 
-class _MaxPool(Op):
-    """With `return_indices`, each maximum's position in its flattened channel follows."""
-
+class _MaxPool(_Pool):
     kernel_size: Sizes
     stride: Sizes | None = None
     padding: Sizes = 0
@@ -46,20 +53,11 @@ class _MaxPool(Op):
     return_indices: bool = False
     ceil_mode: bool = False
 
-    rank: ClassVar[int]
-
-    @property
-    def window(self) -> Window:
-        return _window(self.rank, self.kernel_size, self.stride, self.padding, self.dilation)
-
-    def validate(self) -> None:
-        _ = self.window
-
     def apply(self, x: Array) -> Any:
         return max_pool(x, self.window, self.ceil_mode, self.return_indices)
 
 
-class _AvgPool(Op):
+class _AvgPool(_Pool):
     kernel_size: Sizes
     stride: Sizes | None = None
     padding: Sizes = 0
@@ -67,14 +65,8 @@ class _AvgPool(Op):
     count_include_pad: bool = True
     divisor_override: int | None = None
 
-    rank: ClassVar[int]
-
-    @property
-    def window(self) -> Window:
-        return _window(self.rank, self.kernel_size, self.stride, self.padding)
-
     def validate(self) -> None:
-        _ = self.window
+        super().validate()
         if self.divisor_override == 0:
             raise ValueError("divisor_override must not be 0.")
 
@@ -86,22 +78,14 @@ class _AvgPool(Op):
         return y.astype(x.dtype)
 
 
-class _LpPool(Op):
-    """Unlike ONNX's `LpPool`, it keeps the sign of an odd power and scales a partial window up."""
-
+class _LpPool(_Pool):
     norm_type: float
     kernel_size: Sizes
     stride: Sizes | None = None
     ceil_mode: bool = False
 
-    rank: ClassVar[int]
-
-    @property
-    def window(self) -> Window:
-        return _window(self.rank, self.kernel_size, self.stride)
-
     def validate(self) -> None:
-        _ = self.window
+        super().validate()
         require_positive(norm_type=self.norm_type)
 
     def apply(self, x: Array) -> Array:
@@ -115,8 +99,6 @@ class _LpPool(Op):
 
 
 class _AdaptiveAvgPool(Op):
-    """An `output_size` of `None` leaves that axis as it is."""
-
     output_size: int | tuple[int | None, ...]
 
     rank: ClassVar[int]
@@ -147,48 +129,54 @@ def _average_bins(x: Array, axis: int, bins: int) -> Array:
 
 
 class MaxPool1d(_MaxPool, rank=1):
-    """The maximum of each window of `[N, C, L]`."""
+    """PyTorch's max pooling of `[N, C, L]`. `stride` defaults to `kernel_size`.
+
+    With `return_indices`, a second result has each maximum's position in its flattened channel.
+    """
 
 
 class MaxPool2d(_MaxPool, rank=2):
-    """The maximum of each window of `[N, C, H, W]`."""
+    """`MaxPool1d` for `[N, C, H, W]`."""
 
 
 class MaxPool3d(_MaxPool, rank=3):
-    """The maximum of each window of `[N, C, D, H, W]`."""
+    """`MaxPool1d` for `[N, C, D, H, W]`."""
 
 
 class AvgPool1d(_AvgPool, rank=1):
-    """The mean of each window of `[N, C, L]`."""
+    """PyTorch's average pooling of `[N, C, L]`. `stride` defaults to `kernel_size`."""
 
 
 class AvgPool2d(_AvgPool, rank=2):
-    """The mean of each window of `[N, C, H, W]`."""
+    """PyTorch's average pooling of `[N, C, H, W]`. `stride` defaults to `kernel_size`."""
 
 
 class AvgPool3d(_AvgPool, rank=3):
-    """The mean of each window of `[N, C, D, H, W]`."""
+    """PyTorch's average pooling of `[N, C, D, H, W]`. `stride` defaults to `kernel_size`."""
 
 
 class LpPool1d(_LpPool, rank=1):
-    """`sum(x ** norm_type) ** (1 / norm_type)` for each window of `[N, C, L]`."""
+    """PyTorch's `sum(x ** norm_type) ** (1 / norm_type)` for each window of `[N, C, L]`.
+
+    Unlike ONNX's `LpPool`, it keeps the sign of an odd power and scales a partial window up.
+    """
 
 
 class LpPool2d(_LpPool, rank=2):
-    """`sum(x ** norm_type) ** (1 / norm_type)` for each window of `[N, C, H, W]`."""
+    """`LpPool1d` for `[N, C, H, W]`."""
 
 
 class LpPool3d(_LpPool, rank=3):
-    """`sum(x ** norm_type) ** (1 / norm_type)` for each window of `[N, C, D, H, W]`."""
+    """`LpPool1d` for `[N, C, D, H, W]`."""
 
 
 class AdaptiveAvgPool1d(_AdaptiveAvgPool, rank=1):
-    """Averages `[N, C, L]` to `output_size`."""
+    """Average-pools `[N, C, L]` to `output_size`, in which `None` keeps an axis's size."""
 
 
 class AdaptiveAvgPool2d(_AdaptiveAvgPool, rank=2):
-    """Averages `[N, C, H, W]` to `output_size`."""
+    """Average-pools `[N, C, H, W]` to `output_size`, in which `None` keeps an axis's size."""
 
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPool, rank=3):
-    """Averages `[N, C, D, H, W]` to `output_size`."""
+    """Average-pools `[N, C, D, H, W]` to `output_size`, in which `None` keeps an axis's size."""

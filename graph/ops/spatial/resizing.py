@@ -277,7 +277,7 @@ class _BlockShuffle(OnnxOp):
 
 
 class SpaceToDepth(_BlockShuffle):
-    """Moves each square of `blocksize` pixels into the channels."""
+    """Moves each square of `blocksize` pixels into the channels, as `DepthToSpace`'s inverse."""
 
     def apply(self, x: Array) -> Array:
         require_layout(x, 2)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from ...op import Array, OnnxNode, OnnxOp, Op, Static
 from ..common import require_shape, widened
 from .base import cast_back, require_layout
-from .padding import fold_inside
+from .padding import source_positions
 
 __all__ = ["AffineGrid", "GridSample"]
 
@@ -87,9 +87,11 @@ class GridSample(OnnxOp):
         taps_at = {"linear": linear_taps, "nearest": nearest_taps, "cubic": cubic_taps}[self.mode]
         pixels, weights = taps_at(positions)
         if self.padding_mode == "border":
-            pixels = fold_inside(pixels, size, "edge")
+            pixels = source_positions(pixels, size, "edge")
         elif self.padding_mode == "reflection":
-            pixels = fold_inside(pixels, size, "reflect" if self.align_corners else "symmetric")
+            pixels = source_positions(
+                pixels, size, "reflect" if self.align_corners else "symmetric"
+            )
         return Taps(pixels, weights)
 
 

@@ -52,7 +52,7 @@ def depthwise(x: Array, weight: Array, window: Window) -> Array:
 
 
 def as_matrices(x: Array, weight: Array, window: Window, fill: Any = 0) -> tuple[Array, Array]:
-    """Operands whose product is the convolution of one group, `[batch, *output, channels]`."""
+    """Operands whose matmul is the convolution of one group, `[batch, *output, channels]`."""
     patches = jnp.concatenate(shifted_slices(x, window, fill), axis=-1)
     return patches, jnp.moveaxis(weight, 1, -1).reshape(len(weight), -1).T
 
@@ -60,7 +60,7 @@ def as_matrices(x: Array, weight: Array, window: Window, fill: Any = 0) -> tuple
 def cpu_form(x: Array, weight: Array, window: Window, groups: int) -> Callable[..., Array] | None:
     """A function of `x` and `weight` for a CPU, if this is a depthwise or pointwise convolution.
 
-    For other windows XLA's own convolution is faster than a product of patches.
+    For other windows XLA's own convolution is faster than im2col and a matmul.
     """
     if not can_shift(x, window):
         return None

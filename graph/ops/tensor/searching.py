@@ -47,11 +47,11 @@ class ArgExtreme(OnnxOp):
 
 
 class ArgMax(ArgExtreme, extreme="max"):
-    """The index of the greatest element."""
+    """The index of the maximum along `axis`: the first, or with `select_last_index` the last."""
 
 
 class ArgMin(ArgExtreme, extreme="min"):
-    """The index of the least element."""
+    """The index of the minimum along `axis`: the first, or with `select_last_index` the last."""
 
 
 class TopK(OnnxOp):
@@ -113,7 +113,10 @@ def _resized(x: TensorType, axis: int | None) -> TensorType:
 
 
 class NonZero(DataSized):
-    """The indices of the elements that are not zero, as `[rank, count]`."""
+    """The indices of the elements that are not zero, as `[rank, count]`.
+
+    With `size` it is jittable: the result is cut to that count, or padded with `fill_value`.
+    """
 
     folds = True
     differentiable = False

@@ -64,14 +64,14 @@ class SequenceEmpty(OnnxOp):
 
 
 class SequenceConstruct(OnnxOp):
-    """A sequence of the inputs."""
+    """A sequence whose elements are the inputs."""
 
     def apply(self, *tensors: MaybeStatic) -> list[Value]:
         return require_tensors(list(tensors))
 
 
 class SequenceLength(OnnxOp):
-    """The number of elements, as a static int64 scalar."""
+    """The number of elements in a sequence, as a static int64 scalar."""
 
     differentiable = False
 
@@ -80,7 +80,7 @@ class SequenceLength(OnnxOp):
 
 
 class SequenceAt(OnnxOp):
-    """The element at `position`, which counts from the end if negative."""
+    """A sequence's element at `position`, which counts from the end if negative."""
 
     def apply(self, sequence: MaybeStatic, position: Static) -> Value:
         return sequence[_index(position, sequence)]

@@ -62,7 +62,7 @@ class ShapeOf(OnnxOp):
 
 
 class SizeOf(OnnxOp):
-    """The number of elements, known at trace time."""
+    """The number of elements in `x`, known at trace time."""
 
     onnx_name = "Size"
     folds = True
@@ -247,7 +247,7 @@ def _slice(length: Any, start: Any, end: Any, step: int) -> slice:
 
 
 class Tile(OnnxOp):
-    """Repeats `x` along each axis."""
+    """Repeats `x` along each axis, as `numpy.tile`."""
 
     folds = True
 

@@ -1,4 +1,4 @@
-"""`check_grads` on every differentiable ONNX kind, at inputs from ONNX's own cases."""
+"""`check_grads` on every differentiable ONNX cls, at inputs from ONNX's own cases."""
 
 import collections
 
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from graph.onnx.load.registry import kinds
+from graph.onnx.load.registry import op_classes
 from graph.ops.microsoft.base import MicrosoftOp
 from graph.ops.ml.base import MlOp
 from tests.support import onnx_suite
@@ -15,7 +15,7 @@ from tests.support.onnx_models import one_node, parse
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
-CASES_PER_KIND = 2
+CASES_PER_CLASS = 2
 QUICK_ONE_IN = 10
 
 X = np.linspace(-1, 1, 32, dtype=np.float32).reshape(1, 2, 4, 4) ** 3
@@ -26,7 +26,7 @@ def case_of(model, inputs=(X,)):
 
 
 def own_cases():
-    """For the kinds that the suite has no case of, or none with a float input."""
+    """For the op_classes that the suite has no case of, or none with a float input."""
     split = "g (float[1, 2, 4, 4] x) => (y) {{ s = SplitToSequence<axis = 2>(x) y = {} }}"
     return [
         case_of(
@@ -81,30 +81,32 @@ def is_smooth_candidate(case):
     )
 
 
-def cases_by_kind():
+def cases_by_class():
     found = collections.defaultdict(list)
     candidates = onnx_suite.shuffled(filter(is_smooth_candidate, onnx_suite.node_cases()))
     for case in [*own_cases(), *candidates]:
         node = case.model.graph.node[-1]
-        found[kinds()[node.domain, node.op_type]].append(case)
-    return {kind: cases[:CASES_PER_KIND] for kind, cases in found.items() if kind.differentiable}
+        found[op_classes()[node.domain, node.op_type]].append(case)
+    return {cls: cases[:CASES_PER_CLASS] for cls, cases in found.items() if cls.differentiable}
 
 
-CASES = cases_by_kind()
+CASES = cases_by_class()
 
 
 def parameters():
-    """CI checks one case of every kind."""
-    for kind, (first, *others) in CASES.items():
-        is_quick = onnx_suite.is_sampled(kind.__name__, QUICK_ONE_IN)
+    """CI checks one case of every op class."""
+    for cls, (first, *others) in CASES.items():
+        is_quick = onnx_suite.is_sampled(cls.__name__, QUICK_ONE_IN)
         yield pytest.param(first, id=first.name, marks=() if is_quick else pytest.mark.slow)
         yield from (pytest.param(x, id=x.name, marks=pytest.mark.full) for x in others)
 
 
-def test_every_differentiable_kind_has_a_case():
+def test_every_differentiable_class_has_a_case():
     """The operators of `graph.ops.microsoft` and `graph.ops.ml` have cases of their own."""
-    standard = [kind for kind in kinds().values() if not issubclass(kind, MicrosoftOp | MlOp)]
-    assert [kind for kind in standard if kind.differentiable and kind not in CASES] == []
+    standard = [cls for cls in op_classes().values() if not issubclass(cls, MicrosoftOp | MlOp)]
+    assert [cls for cls in standard if cls.differentiable and cls not in CASES] == [], (
+        "add a model for each to own_cases, or set differentiable = False"
+    )
 
 
 @pytest.mark.parametrize("case", list(parameters()))

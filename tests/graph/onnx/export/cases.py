@@ -1,4 +1,4 @@
-"""Each kind that is no ONNX operator, or more than one, with inputs whose first axis is a batch."""
+"""Ops that are not exactly one ONNX operator, with inputs whose first axis is a batch."""
 
 import math
 
@@ -15,23 +15,23 @@ ROWS = np.int32([1, 2, 0, 3, 1])
 
 
 def _of_rank(rank):
-    def kind(stem):
+    def layer_class(stem):
         return getattr(ops, f"{stem}{rank}d")
 
     mode = ("reflect", "circular", "replicate")[rank - 1]
     pads = (2, 1, 0, -1, 1, 1)[: 2 * rank]
     layers = [
-        kind("Conv")(4, 6, 3, 2, 1, groups=2),
-        kind("Conv")(4, 2, 2, padding="same", bias=False, padding_mode=mode),
-        kind("ConvTranspose")(4, 6, 3, 2, rank - 1, 1, groups=2),
-        kind("MaxPool")(3, 2, 1, ceil_mode=True, return_indices=rank == 2),
-        kind("AvgPool")(3, 2, 1, True, rank == 1, divisor_override=5 if rank == 2 else None),
-        kind("LpPool")((2, math.inf, 4)[rank - 1], 2, ceil_mode=True),
-        kind("AdaptiveAvgPool")((1, (3, None), (2, 3, 8))[rank - 1]),
-        kind("BatchNorm")(4, affine=rank != 3, track_running_stats=rank != 1),
-        kind("InstanceNorm")(4, affine=rank == 1, track_running_stats=rank == 3),
-        kind("ConstantPad")(pads, 1.5),
-        *(kind(f"{stem}Pad")(pads) for stem in ("Reflection", "Replication", "Circular")),
+        layer_class("Conv")(4, 6, 3, 2, 1, groups=2),
+        layer_class("Conv")(4, 2, 2, padding="same", bias=False, padding_mode=mode),
+        layer_class("ConvTranspose")(4, 6, 3, 2, rank - 1, 1, groups=2),
+        layer_class("MaxPool")(3, 2, 1, ceil_mode=True, return_indices=rank == 2),
+        layer_class("AvgPool")(3, 2, 1, True, rank == 1, divisor_override=5 if rank == 2 else None),
+        layer_class("LpPool")((2, math.inf, 4)[rank - 1], 2, ceil_mode=True),
+        layer_class("AdaptiveAvgPool")((1, (3, None), (2, 3, 8))[rank - 1]),
+        layer_class("BatchNorm")(4, affine=rank != 3, track_running_stats=rank != 1),
+        layer_class("InstanceNorm")(4, affine=rank == 1, track_running_stats=rank == 3),
+        layer_class("ConstantPad")(pads, 1.5),
+        *(layer_class(f"{stem}Pad")(pads) for stem in ("Reflection", "Replication", "Circular")),
     ]
     return [(layer, IMAGES[rank]) for layer in layers]
 
@@ -102,8 +102,7 @@ def _promotion(x, rows):
 
 
 _ACTIVATIONS = [
-    *(ops.Hardshrink(), ops.Hardtanh(-2, 1), ops.Logsigmoid(), ops.Relu6(), ops.Silu()),
-    *(ops.Softshrink(), ops.Tanhshrink(), ops.Threshold(0.5, -2), ops.Softplus(2, 3)),
+    *(ops.Hardtanh(-2, 1), ops.Threshold(0.5, -2), ops.Softplus(2, 3)),
     *(ops.Gelu(), ops.Gelu(True), ops.Hardsigmoid(), ops.Hardswish(), ops.LeakyRelu(0.2, True)),
     *(ops.Relu(True), ops.Selu(), ops.Elu(), ops.Celu(2), ops.Mish(), ops.Swish(2), ops.Expm1()),
     ops.Fused((ops.Abs(), ops.Log1p())),
@@ -113,7 +112,6 @@ _ACTIVATIONS = [
 CASES = [
     *(case for rank in IMAGES for case in _of_rank(rank)),
     (lambda x: tuple(op(x) for op in _ACTIVATIONS), X),
-    (lambda x: tuple(op()(x, 1 - x) for op in (ops.SiluGate, ops.SwiGLU, ops.GeGLU)), X),
     (ops.AtanOfRatio(), X, np.round(X)),
     (ops.Linear(7, 3), X),
     (lambda x: ops.LowRankUpdate(2)(x, x, normal(2, 7), normal(7, 2)), X),

@@ -10,6 +10,7 @@ from graph import (
     Graph,
     OnnxError,
     Op,
+    Weight,
     checkpoint,
     export_onnx,
     load_onnx,
@@ -62,14 +63,47 @@ def label(case):
 @pytest.mark.slow
 @pytest.mark.parametrize("batch", [BATCH, full(2)])  # The exporter sees neither.
 @pytest.mark.parametrize("case", CASES, ids=label)
-def test_a_kind_with_any_batch(case, batch, path):
+def test_an_op_with_any_batch(case, batch, path):
     check(with_any_batch(*case), path, [x[:batch] for x in case[1:]])
 
 
-def test_every_kind_has_a_case_or_a_reason():
-    kinds = {getattr(ops, name) for name in ops.__all__}
+@pytest.mark.slow
+def test_the_op_classes_without_a_case_on_their_defaults(path):
+    """So a new op that takes float arrays and has default fields needs no case."""
     covered = {type(n.op) for case in CASES for n in all_nodes(with_any_batch(*case))}
-    assert {kind for kind in kinds - covered if not kind.onnx_name} == set(graphs.REFUSED)
+    others = [cls for name in ops.__all__ if (cls := getattr(ops, name)) not in covered]
+    assert set(graphs.REFUSED) < set(others)
+    for cls in others:
+        if cls not in graphs.REFUSED and (not cls.onnx_name or "to_onnx" in vars(cls)):
+            inputs = [X, 1 - X, X / 2][: cls.schema().required]
+            try:
+                check(with_any_batch(cls(), *inputs), path, inputs)
+            except Exception as error:
+                error.add_note(
+                    f"{cls.__name__} needs a right to_onnx, or a reason in export.graphs.REFUSED. "
+                    "If it needs other fields or inputs, add it to CASES in cases.py."
+                )
+                raise
+
+
+class Scaled(Op):
+    def weights(self):
+        return {"scale": Weight((7,), 1.0)}
+
+    def apply(self, x, *, context):
+        return x * context.weight("scale")
+
+    def to_onnx(self, w, x):
+        return x * w.weight("scale")
+
+
+def test_to_onnx_exports_its_own_class_alone(path):
+    class Subclass(Scaled):
+        pass
+
+    check(graph_of(Scaled(), X), path, [X])
+    with pytest.raises(OnnxError, match="define to_onnx"):
+        check(graph_of(Subclass(), X), path, [X])
 
 
 @pytest.mark.slow
@@ -123,8 +157,8 @@ def test_a_loaded_model_of_an_old_opset_with_subgraphs(path):
 
 def test_adapters_on_packed_weights(path):
     codes = np.random.default_rng(0).integers(0, 256, (3, 1, 8), np.uint8)
-    product, x = ops.MatMulNBits(16, 3, 16), normal(2, 16)
-    g = graph_of(lambda x: product(x, codes, np.float32([[0.1], [0.2], [0.3]])), x)
+    matmul, x = ops.MatMulNBits(16, 3, 16), normal(2, 16)
+    g = graph_of(lambda x: matmul(x, codes, np.float32([[0.1], [0.2], [0.3]])), x)
     check(lora(g, "matmulnbits", rank=2), path, [x])
 
 
@@ -177,7 +211,7 @@ def test_each_node_that_onnx_lacks_is_named_and_the_old_file_stays(path):
         export_onnx(g, random_checkpoint(g.compile()), {}, path)
     assert error.value.problems == (
         "node 'mine' (Custom): it is a Python function",
-        "node 'subclass' (Doubled): ONNX has no operator for it",
+        "node 'subclass' (Doubled): ONNX has no operator for it; define to_onnx",
         "node 'padded' (NonZero): ONNX's NonZero has nothing like size=3",
     )
     assert list(path.parent.iterdir()) == [path] and path.read_text() == "before"

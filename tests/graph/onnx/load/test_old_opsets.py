@@ -16,7 +16,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, I
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
 from graph.onnx.errors import OLDEST_OPSET
-from graph.onnx.load.registry import kinds
+from graph.onnx.load.registry import op_classes
 from tests.support import onnx_suite
 from tests.support.onnx_models import as_function, assert_same, one_node, run_onnxruntime
 
@@ -55,7 +55,7 @@ def old_schemas():
     """Each version that differs from the next in more than the types that it takes."""
     history = collections.defaultdict(list)
     for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda x: x.since_version):
-        if not (schema.domain or schema.name in ELSEWHERE or kinds()["", schema.name].random):
+        if not (schema.domain or schema.name in ELSEWHERE or op_classes()["", schema.name].random):
             history[schema.name].append(schema)
     return [
         old

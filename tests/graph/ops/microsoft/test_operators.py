@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from graph import NodeError, OnnxError, load_onnx
-from graph.onnx.load.registry import kinds
+from graph.onnx.load.registry import op_classes
+from graph.ops.microsoft.base import MicrosoftOp
 from tests.graph.ops.calls import check_gradient
 from tests.graph.ops.microsoft.cases import CASES, COS, SIN, Case, X, f, i32, scale, u8
 from tests.support.onnx_models import (
@@ -66,9 +67,9 @@ GPU_ONLY = [
 ALL = [*CASES, *(x.values[0] for x in GPU_ONLY)]
 
 
-def kind_of(case):
+def class_of(case):
     (node,) = case.model()[0].graph.node
-    return kinds()[node.domain, node.op_type]
+    return op_classes()[node.domain, node.op_type]
 
 
 def parameters(cases, first, later):
@@ -85,15 +86,15 @@ def results(op_type, *inputs, **options):
     return as_function(model)(*feeds)
 
 
-def test_every_kind_has_a_case():
-    vendor = {kind for kind in kinds().values() if ".microsoft." in kind.__module__}
-    assert vendor == set(map(kind_of, ALL))
+def test_every_operator_has_a_case():
+    vendor = {cls for cls in op_classes().values() if issubclass(cls, MicrosoftOp)}
+    assert vendor == set(map(class_of, ALL)), "add a case for each new operator to cases.py"
 
 
 @pytest.mark.parametrize("case", list(parameters(CASES, [], pytest.mark.slow)))
 def test_matches_onnxruntime(case):
     model, feeds = case.model()
-    function = as_function(model) if kind_of(case).host else jax.jit(as_function(model))
+    function = as_function(model) if class_of(case).host else jax.jit(as_function(model))
     assert_same(function(*feeds), run_onnxruntime(model, *feeds), rtol=1e-4, atol=2e-5)
 
 
@@ -106,7 +107,7 @@ def test_matches_its_definition_in_standard_operators(case, body):
     assert_same(as_function(model)(*feeds), run_onnxruntime(standard, *feeds), 1e-4, 2e-5)
 
 
-SMOOTH = [x for x in ALL if kind_of(x).differentiable and not x.op_type.startswith("Dynamic")]
+SMOOTH = [x for x in ALL if class_of(x).differentiable and not x.op_type.startswith("Dynamic")]
 
 
 @pytest.mark.parametrize("case", list(parameters(SMOOTH, pytest.mark.slow, pytest.mark.full)))

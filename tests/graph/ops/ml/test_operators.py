@@ -11,7 +11,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from graph import NodeError, OnnxError, load_onnx, save_onnx
-from graph.onnx.load.registry import kinds
+from graph.onnx.load.registry import op_classes
 from graph.ops.ml import forest
 from tests.graph.ops.calls import check_gradient
 from tests.support.onnx_models import (
@@ -148,7 +148,7 @@ def named(cases):
 
 def test_every_operator_has_a_kind():
     operators = {(x.domain, x.name) for x in onnx.defs.get_all_schemas() if x.domain == ML}
-    assert operators <= kinds().keys()
+    assert operators <= op_classes().keys()
 
 
 @pytest.mark.parametrize(("model", "feeds"), named(SMOOTH + OTHERS))

@@ -1,12 +1,14 @@
-"""The set of op kinds: the names that programs rely on, ONNX's operators, and their table."""
+"""The set of op classes: the names that programs rely on, ONNX's operators, and their table."""
 
+import importlib
+import pkgutil
 import runpy
 from pathlib import Path
 
 import onnx
 
 from graph import Op, ops
-from graph.onnx.load.registry import kinds
+from graph.onnx.load.registry import op_classes
 from graph.ops.microsoft.base import MicrosoftOp
 
 PROMISED = """
@@ -41,18 +43,39 @@ PROMISED = """
 """
 
 
-def test_every_promised_kind_exists():
+# Only loaders and the compiler record these.
+INTERNAL = {"Assign", "ByMode", "StraightThrough"}
+
+
+def is_leaf(x):
+    return isinstance(x, type) and issubclass(x, Op) and not x.__subclasses__()
+
+
+def test_every_promised_class_exists():
     names = PROMISED.split()
     assert len(set(names)) == 245
     assert set(names) <= set(ops.__all__)
     assert all(issubclass(getattr(ops, name), Op) for name in names)
 
 
-def test_every_operator_of_the_default_domain_has_one_kind():
+def test_every_op_class_is_exported_with_a_docstring():
+    found = pkgutil.walk_packages(ops.__path__, f"{ops.__name__}.")
+    classes = {
+        x for m in found for x in vars(importlib.import_module(m.name)).values() if is_leaf(x)
+    }
+    unlisted = {cls.__name__ for cls in classes} - set(ops.__all__) - INTERNAL
+    assert not unlisted, "add each to its module's __all__, and a new module to its __init__.py"
+    generated = [name for name in ops.__all__ if getattr(ops, name).__doc__.startswith(f"{name}(")]
+    assert not generated, "give each a docstring, which the API reference shows"
+
+
+def test_every_operator_of_the_default_domain_has_one_class():
     operators = {(schema.domain, schema.name) for schema in onnx.defs.get_all_schemas()}
-    standard = {key for key, kind in kinds().items() if not issubclass(kind, MicrosoftOp)}
-    assert {operator for operator in operators if not operator[0]} <= standard <= operators
-    assert len(kinds()) == sum(bool(getattr(ops, name).onnx_name) for name in ops.__all__)
+    standard = {key for key, cls in op_classes().items() if not issubclass(cls, MicrosoftOp)}
+    missing = {operator for operator in operators if not operator[0]} - standard
+    assert not missing, "add an OnnxOp for each"
+    assert standard <= operators, "ONNX has no such operator: drop OnnxOp, or extend MicrosoftOp"
+    assert len(op_classes()) == sum(bool(getattr(ops, name).onnx_name) for name in ops.__all__)
 
 
 def test_the_table_in_the_docs_is_current():

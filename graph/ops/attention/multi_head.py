@@ -1,4 +1,4 @@
-"""The ops that take a softmax over keys."""
+"""The softmax attention ops."""
 
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ from ...op import Array, Context, DType, OnnxNode, OnnxOp, Op, Value, canonical,
 from ..common import CountsOutputs, first, is_integer, widened
 from .dispatch import attention
 from .heads import check_heads, join_heads, split_heads
-from .scores import Scoring, dense_attention, products, softmax, weighted_values
+from .scores import Scoring, dense_attention, scaled_dots, softmax, weighted_values
 
 
 class MultiHeadAttention(CountsOutputs):
@@ -29,7 +29,7 @@ class MultiHeadAttention(CountsOutputs):
     `num_outputs` is by default 3 if there is a past, and otherwise 1.
 
     The scores are never all in memory, unless they are few or one of the results. `cudnn=None`
-    uses cuDNN's flash attention where it can run, `True` insists on it, and `False` avoids it.
+    uses cuDNN's flash attention where it can run, `True` requires it, and `False` avoids it.
     """
 
     q_num_heads: int | None = None
@@ -114,10 +114,10 @@ class MultiHeadAttention(CountsOutputs):
         elif self.cudnn:
             raise ValueError("cudnn=True takes no fourth output: cuDNN keeps no scores")
         else:
-            seen_key, seen_value = scoring.without_unseen(query, key, value)
-            y = dense_attention(query, seen_key, seen_value, scoring)
+            masked_key, masked_value = scoring.zero_masked_keys(query, key, value)
+            y = dense_attention(query, masked_key, masked_value, scoring)
             is_masked = self.qk_matmul_output_mode >= 2
-            stages = scoring.stages(query, seen_key if is_masked else key)
+            stages = scoring.stages(query, masked_key if is_masked else key)
             scores = stages[self.qk_matmul_output_mode].astype(query.dtype)
         return first((join_heads(y) if joined else y, key, value, scores), count)
 
@@ -129,7 +129,7 @@ class MultiHeadAttention(CountsOutputs):
 
 
 def _padded(mask: Array, keys: int) -> Array:
-    """`mask`, with the keys that it stops short of masked."""
+    """`mask`, padded to all the keys. The keys past its end are masked."""
     if mask.ndim and mask.shape[-1] != keys and mask.shape[-1] < keys:
         widths = [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])]
         mask = mask if mask.dtype == bool else widened(mask)
@@ -158,7 +158,7 @@ class FlexAttention(OnnxOp):
             return to_device(results[0])
 
         check_heads(query, key, value)
-        scores = products(query, key, self.scale)
+        scores = scaled_dots(query, key, self.scale)
         scores = scores.astype(canonical(self.softmax_precision or scores.dtype))
         probabilities = modified(self.prob_mod, softmax(modified(self.score_mod, scores)))
         return weighted_values(probabilities, value.astype(scores.dtype)).astype(query.dtype)

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions, fused with transposes and activations."""
+"""Matmuls and convolutions, fused with transposes and activations."""
 
 import dataclasses
 from typing import Any, Literal
