@@ -12,7 +12,19 @@ and `Context` what an op can ask of the run that it is part of.
 
 from jax import Array
 
-from .base import LinearMap, OnnxNode, OnnxOp, Op, Tie, Weight, nested_weights, normal, uniform
+from .base import (
+    LinearMap,
+    OnnxNode,
+    OnnxOp,
+    OnnxValue,
+    OnnxWriter,
+    Op,
+    Tie,
+    Weight,
+    nested_weights,
+    normal,
+    uniform,
+)
 from .context import Context
 from .fields import DType
 from .pickling import publish
@@ -40,6 +52,8 @@ __all__ = [
     "NotConcreteError",
     "OnnxNode",
     "OnnxOp",
+    "OnnxValue",
+    "OnnxWriter",
     "Op",
     "Role",
     "ShapeOnly",
