@@ -1,4 +1,4 @@
-"""`mask`, `ignore_index` and `temperature` mean the same in every loss, against NumPy in float64."""
+"""`mask`, `ignore_index` and `temperature` mean the same in every loss, as NumPy computes them."""
 
 import functools
 import inspect
