@@ -8,7 +8,6 @@ import contextlib
 import functools
 import os
 import pickle
-import types
 from typing import IO, Any, ClassVar
 
 import pallas_ops
@@ -50,8 +49,8 @@ def load(file: IO[bytes] | str | os.PathLike[str]) -> Any:
     return value
 
 
-class _Attributes(types.SimpleNamespace):
-    """Stands for an object of a private class."""
+class _Attributes:
+    """Stands for an object of a private class, which may be a dict's key."""
 
 
 class _CompilerOp(_Attributes):
@@ -83,6 +82,9 @@ _PRIVATE = {
     "graph.shapes.ShapeInference": _Attributes,
     "graph.sizes.Size": _Attributes,
     "graph.sources._small_normal": normal(0.02),
+    "pallas_ops.loss_options.LossOptions": dict,
+    "pallas_ops.losses.distillation.DistillationOptions": dict,
+    "pallas_ops.losses.options.LossOptions": dict,
 }
 
 
@@ -99,7 +101,7 @@ class _Unpickler(pickle._Unpickler):
         if stand_in := _PRIVATE.get(f"{module}.{name}"):
             return stand_in
         homes = []
-        if module.startswith("pallas_ops.") and name in pallas_ops.__all__:
+        if module.startswith("pallas_ops.") and hasattr(pallas_ops, name):
             homes = ["pallas_ops"]
         elif module.startswith("graph.onnx."):
             homes = ["graph.onnx"]

@@ -41,7 +41,8 @@ class Is(Pattern):
 
     Args:
         classes: The exact class of the node's op, or several, or `()` for any.
-        inputs: Patterns for its first inputs. A string matches any value, and names it.
+        inputs: Patterns for its first inputs. A string matches any value, and names it. A name
+            that is used twice must be one value.
         name: Names the result.
         where: A further condition on the node.
         commutative: Try the two `inputs` in both orders.
@@ -78,8 +79,14 @@ class Is(Pattern):
                     break
                 bindings += found
             else:
-                return [*bindings, (self, edge)]
+                if _names_agree(bindings := [*bindings, (self, edge)]):
+                    return bindings
         return None
+
+
+def _names_agree(bindings: Bindings) -> bool:
+    named = {(part.name, edge) for part, edge in bindings if part.name}
+    return len(named) == len(dict(named))
 
 
 @dataclasses.dataclass

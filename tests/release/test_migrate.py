@@ -97,6 +97,8 @@ def test_a_flax_module_gives_the_same_results(commit):
 def test_every_op_class_and_function_is_found(commit):
     classes, functions = (migrated(STORED[commit]["pickles"][x]) for x in ("classes", "functions"))
     assert len(classes) > 250 and classes == {name: getattr(ops, name) for name in classes}
+    typed_dicts = [functions.pop(x, dict) for x in ("LossOptions", "DistillationOptions")]
+    assert typed_dicts == [dict, dict]
     assert len(functions) > 50 and functions == {x: getattr(pallas_ops, x) for x in functions}
 
 

@@ -44,7 +44,7 @@ PROMISED = """
 
 
 # Only loaders and the compiler record these.
-INTERNAL = {"Assign", "ByMode", "StraightThrough"}
+INTERNAL = {"_ConvNorm", "Assign", "ByMode", "StraightThrough"}
 
 
 def is_leaf(x):

@@ -27,6 +27,14 @@ def test_inputs_match_in_order_unless_the_node_is_commutative():
     assert matches(Is(ops.Mul, Is(ops.Exp), "a", commutative=True), build) == [["Exp", "Mul"]]
 
 
+def test_a_name_that_is_used_twice_is_one_value():
+    def build(x):
+        return x - ops.Tanh()(x), ops.Exp()(x) - ops.Tanh()(x)
+
+    assert matches(Is(ops.Sub, "x", Is(ops.Tanh, "y")), build) == [["Tanh", "Sub"]] * 2
+    assert matches(Is(ops.Sub, "x", Is(ops.Tanh, "x")), build) == [["Tanh", "Sub"]]
+
+
 def test_an_absent_input_matches_nothing():
     def build(x):
         return ops.Clip()(x), ops.Clip()(x, None, x), ops.Clip()(x, x)

@@ -27,6 +27,10 @@ def through_a_head(student, teacher, **options):
     return linear_distillation_loss(hidden, student.T, hidden, teacher.T, **options)
 
 
+def in_bfloat16(student, teacher, **options):
+    return through_a_head(student, teacher, logits_dtype=BF16, **options)
+
+
 def execute(function, student, teacher, **options):
     """Checks the loss and its gradient, and returns the launches."""
     options |= {"reduction": "sum"}
@@ -45,10 +49,12 @@ def execute(function, student, teacher, **options):
         slow(distillation_loss, 0.5, 50257, 14),
         slow(distillation_loss, 1.0, 50257, 10),
         full(distillation_loss, 0.5, 128256, 14),
-        slow(through_a_head, 0.5, 128256, 10.42),
-        full(through_a_head, 1.0, 128256, 8.21),
-        full(through_a_head, 0.0, 128256, 8.21),
-        full(through_a_head, 0.5, 50257, 6),
+        slow(through_a_head, 0.5, 128256, 24.42),
+        full(through_a_head, 0.0, 128256, 18.21),
+        full(in_bfloat16, 0.5, 128256, 10.42),
+        full(in_bfloat16, 1.0, 128256, 8.21),
+        full(in_bfloat16, 0.0, 128256, 8.21),
+        full(in_bfloat16, 0.5, 50257, 6),
     ],
 )
 def test_bytes_moved(function, beta, vocab, bytes_a_pair):

@@ -263,5 +263,5 @@ def test_asking_for_cudnn_without_it_is_an_error():
 def test_the_trial_compares_results_even_inside_a_trace(has_window, has_lengths, error):
     trial, found = (jax.devices("cpu")[0], jnp.dtype(jnp.bfloat16), 8, has_window, has_lengths), []
     with simulated_cudnn(window_error=error, trial=True):
-        jax.eval_shape(lambda: found.append(cudnn._failure(cudnn.Trial(*trial))))
+        jax.eval_shape(lambda: found.append(cudnn._failure(cudnn.Probe(*trial))))
     assert found == ["its results differ from XLA's" if error else None]
