@@ -134,7 +134,7 @@ class Writer:
         if schema.deprecated:
             raise ValueError(f"ONNX has withdrawn {operator}")
         converted = [
-            self._attribute(name, value, ir.AttributeType[schema.attributes[name].type.name])
+            self._attribute(name, value, ir.AttributeType(schema.attributes[name].type))
             for name, value in attributes.items()
             if value is not None
         ]
