@@ -142,7 +142,8 @@ class Op:
     `onnx_name` nor `to_onnx` is inherited, since a subclass may compute anything.
 
     **Traits** are the class attributes below. A class that differs from its base only by such
-    attributes gives them as keywords: `class Conv2d(_Conv, rank=2)`.
+    attributes gives them as keywords: `class Conv2d(_Conv, rank=2)`. The library marks its base
+    classes `abstract=True`, which keeps them out of `graph.ops`.
     """
 
     #: Each element of the result depends only on the same element of the broadcast inputs.

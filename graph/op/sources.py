@@ -10,8 +10,6 @@ from .context import Context
 from .fields import DType, as_dtype
 from .values import STRING, Value, canonical, is_float, is_string
 
-__all__ = ["Constant", "Input", "Parameter"]
-
 
 class Input(Op):
     """An argument of the model.

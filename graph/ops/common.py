@@ -11,7 +11,7 @@ from ..op import Array, OnnxNode, OnnxOp, Op, Value
 from .folding import dtype_of
 
 
-class CountsOutputs(OnnxOp):
+class CountsOutputs(OnnxOp, abstract=True):
     """An op with a `num_outputs` field, which a loaded node sets by the outputs that it names."""
 
     @classmethod

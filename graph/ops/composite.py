@@ -9,8 +9,6 @@ import jax
 from ..op import Array, Context, OnnxValue, OnnxWriter, Op, is_static
 from .elementwise import Elementwise, kernel_of
 
-__all__ = ["Custom", "Fused"]
-
 
 def is_fusable_elementwise(op: Op) -> bool:
     """Whether `op` is elementwise, takes one input and has a kernel, so `Fused` can hold it."""

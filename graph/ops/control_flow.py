@@ -23,8 +23,6 @@ from ..op.values import Value, canonical, concrete, is_static, is_wide, to_devic
 from .common import require_positive
 from .tensor.sequences import require_tensors
 
-__all__ = ["BatchedScan", "If", "Loop", "Scan", "SequenceMap"]
-
 # A loop that may stop early is differentiable only as a scan over all of its possible steps.
 # Exporters write a `while` with a trip count such as INT64_MAX, which is no real bound.
 _MAX_MASKED_STEPS = 10_000

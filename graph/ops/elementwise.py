@@ -15,7 +15,7 @@ from .folding import fold_elementwise
 _NO_CONTEXT = Context()
 
 
-class Elementwise(Op):
+class Elementwise(Op, abstract=True):
     """An op that is a function of `pallas_ops`, or a scalar `formula` that becomes a kernel.
 
     It folds at trace time if it has a `numpy_name` or its own `on_host`. A class has the field
@@ -58,7 +58,7 @@ class Elementwise(Op):
         return self.compute(context, x)
 
 
-class Binary(Elementwise, OnnxOp):
+class Binary(Elementwise, OnnxOp, abstract=True):
     """An `Elementwise` ONNX operator of two tensors that broadcast."""
 
     def apply(self, a: Array, b: Array, *, context: Context = _NO_CONTEXT) -> Array:

@@ -5,8 +5,6 @@ from jax import lax
 
 from ..op import Op, Value
 
-__all__ = ["StopGradient"]
-
 
 class StopGradient(Op):
     """Its input, through which no gradient flows: PyTorch's `detach`."""

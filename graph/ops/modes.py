@@ -5,8 +5,6 @@ Only loaders record them.
 
 from ..op import Context, MaybeStatic, Op, Statistic, Value
 
-__all__ = ["Assign", "ByMode"]
-
 
 class ByMode(Op):
     """One of its inputs, as the model's `training` says. The compiler drops the other."""

@@ -8,8 +8,6 @@ import jax.numpy as jnp
 from ..ir import Graph
 from ..op import Array, Context, OnnxOp, Op, to_device
 
-__all__ = ["Adagrad", "Adam", "Gradient", "Momentum"]
-
 _DOMAIN = "ai.onnx.preview.training"
 
 

@@ -133,11 +133,7 @@ class Writer:
         schema = self.schema(operator, domain)
         if schema.deprecated:
             raise ValueError(f"ONNX has withdrawn {operator}")
-        converted = [
-            self._attribute(name, value, ir.AttributeType(schema.attributes[name].type))
-            for name, value in attributes.items()
-            if value is not None
-        ]
+        converted = [self._attribute(schema, k, v) for k, v in attributes.items() if v is not None]
         values = self._promote_inputs(schema, list(inputs))
         results = self.append(operator, values, converted, outputs, domain)
         infer_types(schema, self.graph[-1], self.opsets)
@@ -162,7 +158,8 @@ class Writer:
         """Notes on the last node how it trains, for `load_onnx`."""
         self.graph[-1].metadata_props[records.SETTINGS] = json.dumps(settings)
 
-    def _attribute(self, name: str, value: Any, declared: ir.AttributeType) -> ir.Attr:
+    def _attribute(self, schema: OpSchema, name: str, value: Any) -> ir.Attr:
+        declared = ir.AttributeType(int(schema.attributes[name].type))
         if declared == ir.AttributeType.INT and not isinstance(value, int | np.integer):
             self.require_dtype(value)
             value = element_type(value)

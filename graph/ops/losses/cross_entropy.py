@@ -7,10 +7,8 @@ import pallas_ops
 
 from ...op import Array, Context, DType, Fixed, Op
 
-__all__ = ["CrossEntropy", "LinearCrossEntropy"]
 
-
-class FusedLoss(Op, has_kernel=True):
+class FusedLoss(Op, has_kernel=True, abstract=True):
     """A loss of `pallas_ops`, whose keywords are the op's fields and optional inputs."""
 
     def keywords(self, context: Context, *optional: Array | None) -> dict[str, Any]:

@@ -8,8 +8,6 @@ import pallas_ops
 from ...op import Array, Context, DType, Fixed
 from .cross_entropy import FusedLoss
 
-__all__ = ["DistillationLoss", "LinearDistillationLoss"]
-
 
 class _Distillation(FusedLoss):
     reduction: Literal["mean", "sum", "none"] = "mean"

@@ -10,10 +10,8 @@ from ...op import Array, Context, Fixed, OnnxOp, Value
 from ..common import CountsOutputs, first, is_integer, require_shape, widened
 from ..nn.softmax import log_softmax
 
-__all__ = ["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"]
 
-
-class ClassLoss(OnnxOp):
+class ClassLoss(OnnxOp, abstract=True):
     """A loss for each label that isn't `ignore_index`, times the weight of its class.
 
     The mean divides by the sum of those weights, and is 0 if nothing is kept. A kept label that is

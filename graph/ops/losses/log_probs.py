@@ -11,8 +11,6 @@ import pallas_ops
 from ...op import Array, Context, DType
 from .cross_entropy import FusedLoss
 
-__all__ = ["LinearLogProbs", "LinearTokenLoss", "LogProbs"]
-
 
 class _Tokens(FusedLoss):
     _: dataclasses.KW_ONLY

@@ -17,20 +17,6 @@ from ..common import is_float, is_integer
 from ..elementwise import Binary, Elementwise
 from ..folding import dtype_of, fold_elementwise
 
-__all__ = [
-    "Add",
-    "Clip",
-    "Div",
-    "ElemMax",
-    "ElemMean",
-    "ElemMin",
-    "ElemSum",
-    "Mod",
-    "Mul",
-    "Pow",
-    "Sub",
-]
-
 
 class Add(Binary, function=pallas_ops.add, numpy_name="add"):
     """`a + b`."""

@@ -9,34 +9,6 @@ from ..common import magnitude, widened
 from ..elementwise import Elementwise
 from .arithmetic import Div
 
-__all__ = [
-    "Abs",
-    "Acos",
-    "Acosh",
-    "Asin",
-    "Asinh",
-    "Atan",
-    "AtanOfRatio",
-    "Atanh",
-    "Ceil",
-    "Cos",
-    "Cosh",
-    "Erf",
-    "Exp",
-    "Expm1",
-    "Floor",
-    "Log",
-    "Log1p",
-    "Neg",
-    "Reciprocal",
-    "Round",
-    "Sign",
-    "Sin",
-    "Sinh",
-    "Sqrt",
-    "Tan",
-]
-
 
 class Abs(Elementwise, OnnxOp, numpy_name="abs"):
     """The absolute value. Its gradient at 0 is 0."""

@@ -12,26 +12,6 @@ from ...op.values import is_symbolic
 from ..common import widened
 from ..elementwise import Binary, Elementwise
 
-__all__ = [
-    "And",
-    "BitShift",
-    "BitwiseAnd",
-    "BitwiseNot",
-    "BitwiseOr",
-    "BitwiseXor",
-    "Equal",
-    "Greater",
-    "GreaterOrEqual",
-    "IsInf",
-    "IsNaN",
-    "Less",
-    "LessOrEqual",
-    "Not",
-    "Or",
-    "Where",
-    "Xor",
-]
-
 
 class _Comparison(Binary):
     differentiable = False

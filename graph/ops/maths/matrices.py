@@ -5,8 +5,6 @@ import jax.numpy as jnp
 from ...op import Array, LinearMap, OnnxOp
 from ..common import widened
 
-__all__ = ["Det", "Einsum", "Gemm", "GroupedMatMul", "MatMul"]
-
 
 class MatMul(OnnxOp):
     """`a @ b`, as in NumPy."""

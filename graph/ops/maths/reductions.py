@@ -14,22 +14,6 @@ from ...op import Array, OnnxOp, Static, Value
 from ..common import given_axes, is_float, keeping_nan, magnitude, scalar, widened
 from ..folding import fold
 
-__all__ = [
-    "CumProd",
-    "CumSum",
-    "LogCumSumExp",
-    "ReduceL1",
-    "ReduceL2",
-    "ReduceLogSum",
-    "ReduceLogSumExp",
-    "ReduceMax",
-    "ReduceMean",
-    "ReduceMin",
-    "ReduceProd",
-    "ReduceSum",
-    "ReduceSumSquare",
-]
-
 Axes = tuple[int, ...]
 
 
@@ -43,7 +27,7 @@ def _accumulate(function: Callable[[Any, Value], Value], x: Value) -> Value:
     return fold(run, x)
 
 
-class Reduce(OnnxOp):
+class Reduce(OnnxOp, abstract=True):
     """A reduction over `axes`, which are a field in old opsets and an input in new ones."""
 
     axes: int | tuple[int, ...] | None = None
@@ -165,7 +149,7 @@ class ReduceLogSumExp(Reduce):
         return jax.nn.logsumexp(widened(x), axes)
 
 
-class Cumulative(OnnxOp):
+class Cumulative(OnnxOp, abstract=True):
     """A running reduction along an axis."""
 
     exclusive: bool = False

@@ -14,8 +14,6 @@ from ...op import Array, DType, OnnxNode, OnnxOp, Op, Static, canonical
 from ...op.limits import require_table_fits
 from ..common import require_positive, require_shape, scalar, widened
 
-__all__ = ["BlackmanWindow", "Dft", "HammingWindow", "HannWindow", "MelWeightMatrix", "Stft"]
-
 
 def _numbers(signal: Array) -> Array:
     if signal.ndim < 2 or signal.shape[-1] not in (1, 2):
@@ -112,7 +110,7 @@ class Stft(OnnxOp):
         return _parts(_spectrum(frames, length, 2, self.onesided), signal.dtype)
 
 
-class Window(OnnxOp):
+class CosineWindow(OnnxOp, abstract=True):
     """A sum of cosines over `size` points. A `periodic` one is a longer one without its end."""
 
     periodic: bool = True
@@ -131,21 +129,21 @@ class Window(OnnxOp):
         return sum(terms[1:], terms[0]).astype(dtype)
 
 
-class HannWindow(Window):
+class HannWindow(CosineWindow):
     """The Hann window, `0.5 - 0.5 cos θ`, of `size` points. It is symmetric unless `periodic`."""
 
     def coefficients(self) -> tuple[float, ...]:
         return 0.5, -0.5
 
 
-class BlackmanWindow(Window):
+class BlackmanWindow(CosineWindow):
     """The Blackman window, `0.42 - 0.5 cos θ + 0.08 cos 2θ`, of `size` points, as `HannWindow`."""
 
     def coefficients(self) -> tuple[float, ...]:
         return 0.42, -0.5, 0.08
 
 
-class HammingWindow(Window):
+class HammingWindow(CosineWindow):
     """The Hamming window, `alpha - beta cos θ`, of `size` points, as `HannWindow`."""
 
     alpha: float = 0.54

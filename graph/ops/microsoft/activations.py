@@ -8,8 +8,6 @@ from ...op import Array, Context, Op
 from ..nn import activations as standard
 from .base import MicrosoftOp, biased
 
-__all__ = ["BiasAdd", "BiasGelu", "BiasSplitGelu", "FastGelu", "MicrosoftGelu", "QuickGelu"]
-
 # Each takes ONNX's attributes, with their names, order and defaults.
 _BY_NAME: dict[str, Callable[..., Op]] = {
     "Clip": lambda low, high: standard.Hardtanh(low, high),

@@ -7,17 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...op import Array, Context, Fixed, Value
-from ..attention import RotaryEmbedding
 from ..attention.dispatch import attention
 from ..attention.heads import join_heads, split_heads
+from ..attention.rotary import RotaryEmbedding
 from ..attention.scores import Scoring
 from ..common import first, require_positive, require_shape
 from .base import MicrosoftOp, biased, required
 
-__all__ = ["MicrosoftAttention", "MicrosoftMultiHeadAttention", "MicrosoftRotaryEmbedding"]
 
-
-class MaskedAttention(MicrosoftOp):
+class MaskedAttention(MicrosoftOp, abstract=True):
     """Attention in which a padding mask adds `mask_filter_value` to the scores."""
 
     num_heads: int
@@ -70,7 +68,7 @@ def _kept_keys(mask: Array, batch: Any, keys: Any) -> Array:
     return kept if len(bounds) == 1 else kept & (positions >= bounds[1])
 
 
-class ProjectedAttention(MaskedAttention, max_outputs=2):
+class ProjectedAttention(MaskedAttention, max_outputs=2, abstract=True):
     """Self-attention whose queries, keys and values come from one matmul."""
 
     qkv_hidden_sizes: tuple[int, int, int] | None = None

@@ -9,7 +9,7 @@ from ...op import Array, OnnxNode, OnnxOp, Op
 from ..common import require_shape
 
 
-class MicrosoftOp(OnnxOp):
+class MicrosoftOp(OnnxOp, abstract=True):
     """ONNX has no schema for these operators, so each class says what it does not support."""
 
     onnx_domain = "com.microsoft"

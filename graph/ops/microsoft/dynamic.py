@@ -11,14 +11,6 @@ from .attention import ProjectedAttention
 from .base import MicrosoftOp, biased, required
 from .norms import EmbedLayerNormalization
 
-__all__ = [
-    "DynamicQuantizeLSTM",
-    "DynamicQuantizeMatMul",
-    "MatMulIntegerToFloat",
-    "QAttention",
-    "QEmbedLayerNormalization",
-]
-
 
 def _dequantised(codes: Array, scale: Array, zero_point: Array | None) -> Array:
     return less_zero_point(codes, zero_point) * scale

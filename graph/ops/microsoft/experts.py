@@ -11,8 +11,6 @@ from ...op import Array
 from ..common import require_positive, require_shape, widened
 from .base import MicrosoftOp, required
 
-__all__ = ["MoE"]
-
 _ACTIVATIONS: dict[str, Any] = {
     "relu": jax.nn.relu,
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),

@@ -12,16 +12,6 @@ from ..spatial.convolution import Conv
 from .activations import FastGelu, named_activation
 from .base import MicrosoftOp, in_layout
 
-__all__ = [
-    "CDist",
-    "FusedConv",
-    "FusedGemm",
-    "FusedMatMul",
-    "GemmFastGelu",
-    "NhwcConv",
-    "TransposeMatMul",
-]
-
 
 class FusedMatMul(MicrosoftOp, product_inputs=(0, 1)):
     """`alpha · a @ b`, where each operand may be transposed first.

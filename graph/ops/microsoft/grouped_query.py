@@ -10,15 +10,13 @@ from jax import lax
 from jax.core import max_dim
 
 from ...op import Array, Context, Fixed, Static, Value
-from ..attention import RotaryEmbedding
 from ..attention.dispatch import attention
 from ..attention.heads import join_heads, split_heads
+from ..attention.rotary import RotaryEmbedding
 from ..attention.scores import Scoring
 from ..common import first, require_positive, require_shape, scalar
 from ..nn.normalisation import RMSNormalization
 from .base import MicrosoftOp, required
-
-__all__ = ["GroupQueryAttention"]
 
 
 class GroupQueryAttention(MicrosoftOp, max_outputs=3, product_inputs=(0, 1, 2)):

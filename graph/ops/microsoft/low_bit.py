@@ -14,8 +14,6 @@ from ...op import Array, Fixed, LinearMap
 from ..common import is_float, require_float, require_positive, widened
 from .base import MicrosoftOp, biased
 
-__all__ = ["GatherBlockQuantized", "MatMulBnb4", "MatMulNBits"]
-
 # In elements. A small matrix is unpacked whole, and a larger one in slices.
 _SMALL_MATRIX, _LARGEST_SLICE = 2**14, 2**24
 

@@ -11,15 +11,6 @@ from ..common import first, require_positive, require_shape, widened
 from ..nn.normalisation import GroupNormalization, LayerNormalization, RMSNormalization, inverse_rms
 from .base import MicrosoftOp, biased, in_layout, required
 
-__all__ = [
-    "EmbedLayerNormalization",
-    "MicrosoftGroupNorm",
-    "SimplifiedLayerNormalization",
-    "SkipGroupNorm",
-    "SkipLayerNormalization",
-    "SkipSimplifiedLayerNormalization",
-]
-
 
 class SimplifiedLayerNormalization(MicrosoftOp, onnx_domain="", max_outputs=2):
     """`RMSNormalization`, as onnxruntime writes it. The second output is `1 / rms`."""

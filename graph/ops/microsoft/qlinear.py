@@ -14,22 +14,6 @@ from ..spatial.convolution import QLinearConv
 from ..spatial.pooling import AveragePool, GlobalAvgPool
 from .base import MicrosoftOp, in_layout, required
 
-__all__ = [
-    "MicrosoftDequantizeLinear",
-    "MicrosoftQLinearConv",
-    "MicrosoftQuantizeLinear",
-    "QGemm",
-    "QLinearAdd",
-    "QLinearAveragePool",
-    "QLinearConcat",
-    "QLinearGlobalAveragePool",
-    "QLinearLeakyRelu",
-    "QLinearMul",
-    "QLinearSigmoid",
-    "QLinearSoftmax",
-    "QLinearWhere",
-]
-
 
 def _values(codes: Array, scale: Array, zero_point: Array | None) -> Array:
     return DequantizeLinear().apply(codes, widened(scale).reshape(()), zero_point)

@@ -8,8 +8,6 @@ from ...op import STRING, TensorType
 from ..tensor.strings import compiled, matching_time, padded, require_usable
 from .base import MicrosoftOp
 
-__all__ = ["Tokenizer"]
-
 
 class Tokenizer(MicrosoftOp, host=True, differentiable=False):
     """Each string's tokens along a new last axis, filled out with `pad_value`.

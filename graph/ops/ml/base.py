@@ -23,7 +23,7 @@ TRANSFORMS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-class MlOp(OnnxOp):
+class MlOp(OnnxOp, abstract=True):
     onnx_domain = DOMAIN
 
 
@@ -76,7 +76,7 @@ def matmul(x: Value, weights: np.ndarray) -> Array:
     return jnp.matmul(x, jnp.asarray(weights.T, x.dtype), precision="highest")
 
 
-class Classifier(MlOp):
+class Classifier(MlOp, abstract=True):
     """Gives each row's label, one of `labels`, and its float32 scores."""
 
     labels: np.ndarray

@@ -14,8 +14,6 @@ from ..common import widened
 from .base import DOMAIN, TRANSFORMS, as_table, find
 from .forest import AGGREGATES, MEMBER, Forest, require_lengths
 
-__all__ = ["ArrayFeatureExtractor", "Binarizer", "LabelEncoder", "TfIdfVectorizer", "TreeEnsemble"]
-
 
 class Binarizer(OnnxOp):
     """1 where `x` exceeds `threshold`, else 0."""

@@ -12,15 +12,6 @@ from ..common import is_float, magnitude, widened
 from ..spatial.base import root
 from .base import MlOp, as_table, find, merge_attributes
 
-__all__ = [
-    "CategoryMapper",
-    "FeatureVectorizer",
-    "Imputer",
-    "Normalizer",
-    "OneHotEncoder",
-    "Scaler",
-]
-
 
 def _by_feature(name: str, values: tuple[float, ...] | np.ndarray, x: Array) -> Array:
     if len(values) != 1 and x.shape[-1:] != (len(values),):

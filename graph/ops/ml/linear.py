@@ -7,8 +7,6 @@ from ...op import Array, Value
 from ..common import position_of
 from .base import TRANSFORMS, Classifier, MlOp, PostTransform, matmul, matrix, with_first_class
 
-__all__ = ["LinearClassifier", "LinearRegressor"]
-
 
 def _affine(x: Value, weights: np.ndarray, intercepts: tuple[float, ...]) -> Array:
     y = matmul(x, weights)

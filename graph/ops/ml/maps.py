@@ -14,8 +14,6 @@ from ..common import require_positive
 from ..tensor.casts import convert
 from .base import MlOp, as_table, find, merge_attributes
 
-__all__ = ["CastMap", "DictVectorizer", "ZipMap"]
-
 _CAST_TYPES: dict[str, np.dtype] = {
     "TO_FLOAT": np.dtype("float32"),
     "TO_INT64": np.dtype("int64"),

@@ -21,8 +21,6 @@ from .base import (
     with_first_class,
 )
 
-__all__ = ["SVMClassifier", "SVMRegressor"]
-
 Kernel = Literal["LINEAR", "POLY", "RBF", "SIGMOID"]
 
 

@@ -11,8 +11,6 @@ from ..common import position_of
 from .base import TRANSFORMS, Classifier, MlOp, PostTransform, as_rows, find, with_first_class
 from .forest import MEMBER, Forest, require_lengths
 
-__all__ = ["TreeEnsembleClassifier", "TreeEnsembleRegressor"]
-
 _MODES = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ"]
 _LEAF = MEMBER + 1
 

@@ -11,35 +11,6 @@ import pallas_ops
 from ...op import Array, Context, OnnxNode, OnnxOp, OnnxValue, OnnxWriter, Op
 from ..elementwise import Elementwise
 
-__all__ = [
-    "Celu",
-    "Elu",
-    "Gelu",
-    "Hardshrink",
-    "Hardsigmoid",
-    "Hardswish",
-    "Hardtanh",
-    "LeakyRelu",
-    "Logsigmoid",
-    "Mish",
-    "PRelu",
-    "Relu",
-    "Relu6",
-    "Selu",
-    "Shrink",
-    "Sigmoid",
-    "Silu",
-    "SiluGate",
-    "Softplus",
-    "Softshrink",
-    "Softsign",
-    "Swish",
-    "Tanh",
-    "Tanhshrink",
-    "Threshold",
-    "ThresholdedRelu",
-]
-
 
 class Relu(Elementwise, OnnxOp):
     """`max(x, 0)`."""

@@ -4,8 +4,6 @@ import jax.numpy as jnp
 
 from ...op import Array, Op
 
-__all__ = ["LowRankUpdate"]
-
 
 class LowRankUpdate(Op):
     """`y + scale · (x @ a.T) @ b.T`, for `a` `[rank, in]` and `b` `[out, rank]`."""

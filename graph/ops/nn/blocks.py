@@ -14,8 +14,6 @@ from ..spatial.base import Sizes, along_channels, require_layout
 from ..spatial.convolution import Conv2d, ConvPadding, PaddingMode
 from .normalisation import BatchNorm2d
 
-__all__ = ["Attention", "ChannelBiasAdd", "ChannelCat", "ChannelChunk", "Conv2dBnSilu"]
-
 
 class ChannelChunk(Op):
     """Channels `[chunk_offset, chunk_offset + chunk_c)` of an input that has `c_total`."""

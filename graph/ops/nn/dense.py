@@ -24,8 +24,6 @@ from ...op import (
 from ...op.values import is_static
 from ..common import require_float, require_positive
 
-__all__ = ["Dropout", "Embedding", "Flatten", "Linear", "OnnxFlatten"]
-
 
 class Linear(Op):
     """`x @ weight.T + bias` over the last axis. `weight` is `[out_features, in_features]`."""

@@ -9,8 +9,6 @@ import pallas_ops
 from ...op import Array, Context, OnnxOp, OnnxValue, OnnxWriter
 from ..common import widened
 
-__all__ = ["GeGLU", "SwiGLU"]
-
 
 def _check_shapes(gate: Array, value: Array) -> None:
     if gate.shape != value.shape:

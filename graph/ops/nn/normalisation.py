@@ -20,26 +20,6 @@ from ..common import (
 )
 from ..spatial.base import Sizes, along_channels, is_known, require_layout, root
 
-__all__ = [
-    "LRN",
-    "BatchNorm1d",
-    "BatchNorm2d",
-    "BatchNorm3d",
-    "BatchNormalization",
-    "GroupNorm",
-    "GroupNormalization",
-    "InstanceNorm1d",
-    "InstanceNorm2d",
-    "InstanceNorm3d",
-    "InstanceNormalization",
-    "LayerNorm",
-    "LayerNormalization",
-    "LpNormalization",
-    "MeanVarianceNormalization",
-    "RMSNormalization",
-    "RmsNorm",
-]
-
 
 def _moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
     """The mean and the biased variance, in two passes so that a large mean costs no precision."""

@@ -12,8 +12,6 @@ from jax import lax
 from ...op import Array, OnnxOp
 from ..common import require_float, require_shape
 
-__all__ = ["Gru", "Lstm", "Rnn"]
-
 Activation = Callable[[Array], Array]
 States = tuple[Array, ...]
 

@@ -12,8 +12,6 @@ from numpy.lib.array_utils import normalize_axis_index
 from ...op import Array, OnnxNode, OnnxOp, Op
 from ..common import position_of, require_float, widened
 
-__all__ = ["Hardmax", "LogSoftmax", "Softmax"]
-
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _softmax(x: Array, axis: int) -> Array:

@@ -15,15 +15,6 @@ from ..common import is_integer, widened
 from ..maths.division import exact_quotient
 from ..tensor.casts import convert
 
-__all__ = [
-    "DequantizeLinear",
-    "DynamicQuantizeLinear",
-    "MatMulInteger",
-    "QLinearMatMul",
-    "QuantizeLinear",
-]
-
-
 _ROUNDS = contextvars.ContextVar("rounds", default=True)
 
 
@@ -64,7 +55,7 @@ def _saturated(x: Array, dtype: Any) -> Array:
     return jnp.where(is_inside, x, lax.stop_gradient(x))
 
 
-class Granular(OnnxOp):
+class Granular(OnnxOp, abstract=True):
     """An op with a scale and a zero point for the tensor, or each slice or block along `axis`."""
 
     axis: int = 1

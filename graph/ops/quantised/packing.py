@@ -10,8 +10,6 @@ from ...op import Array, DType, OnnxOp, Static, canonical
 from ..common import scalar
 from .gguf import FORMATS
 
-__all__ = ["DequantizePacked", "Pack", "Unpack"]
-
 # A packed group can take 63 bits. It is split into limbs, to avoid 64-bit arithmetic.
 _LIMB_BITS = 16
 
@@ -33,7 +31,7 @@ def _from_bits(bits: Array, width: int) -> Array:
     return (_grouped(bits, width) << np.arange(width, dtype=np.uint32)).sum(-1, np.uint32)
 
 
-class Packing(OnnxOp):
+class Packing(OnnxOp, abstract=True):
     """Codes along `axis`: `bits` wide, or in groups of `group_size` digits in base `radix`."""
 
     bits: int | None = None

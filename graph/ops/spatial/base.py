@@ -129,7 +129,7 @@ class Window:
         return x.at[:, :, *taps].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
 
-class WindowOp(OnnxOp):
+class WindowOp(OnnxOp, abstract=True):
     """An ONNX op with the attributes that describe a sliding window. Empty means the default."""
 
     kernel_shape: tuple[int, ...] = ()

@@ -27,23 +27,6 @@ from .base import (
 from .padding import pad_as_layer
 from .sampling import interpolate, linear_taps
 
-__all__ = [
-    "CausalConvWithState",
-    "Col2Im",
-    "Conv",
-    "Conv1d",
-    "Conv2d",
-    "Conv3d",
-    "ConvInteger",
-    "ConvTranspose",
-    "ConvTranspose1d",
-    "ConvTranspose2d",
-    "ConvTranspose3d",
-    "DeformConv",
-    "OnnxConvTranspose",
-    "QLinearConv",
-]
-
 
 def _add_bias(y: Array, bias: Array | None) -> Array:
     require_shape("bias", bias, y.shape[1:2])

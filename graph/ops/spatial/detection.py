@@ -15,8 +15,6 @@ from ..tensor.searching import DataSized
 from .base import require_layout
 from .sampling import Taps, linear_taps
 
-__all__ = ["MaxRoiPool", "NonMaxSuppression", "RoiAlign"]
-
 
 class RoiAlign(OnnxOp):
     """Pools each region `(x1, y1, x2, y2)` to a fixed size, from bilinear samples.

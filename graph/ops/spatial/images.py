@@ -7,8 +7,6 @@ import numpy as np
 
 from ...op import OnnxOp, TensorType
 
-__all__ = ["ImageDecoder"]
-
 # ONNX's list. Pillow has others, and runs an outside program for some.
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
 

@@ -10,23 +10,6 @@ from jax.core import max_dim
 from ...op import Array, Fixed, OnnxNode, OnnxOp, Op, Static
 from .base import Pads, Sizes, is_known, per_axis
 
-__all__ = [
-    "CenterCropPad",
-    "CircularPad1d",
-    "CircularPad2d",
-    "CircularPad3d",
-    "ConstantPad1d",
-    "ConstantPad2d",
-    "ConstantPad3d",
-    "Pad",
-    "ReflectionPad1d",
-    "ReflectionPad2d",
-    "ReflectionPad3d",
-    "ReplicationPad1d",
-    "ReplicationPad2d",
-    "ReplicationPad3d",
-]
-
 
 def source_positions(positions: Array, size: Any, mode: str) -> Array:
     """Where in `[0, size)` each whole-numbered position reads from, by a mode of `numpy.pad`."""

@@ -22,16 +22,6 @@ from ..common import (
 )
 from .base import Window, WindowOp, is_known, require_layout, root
 
-__all__ = [
-    "AveragePool",
-    "GlobalAvgPool",
-    "GlobalLpPool",
-    "GlobalMaxPool",
-    "LpPool",
-    "MaxPool",
-    "MaxUnpool",
-]
-
 
 def _reduce(x: Array, window: Window, identity: Any, combine: Any) -> Array:
     require_layout(x, window.rank)

@@ -10,21 +10,6 @@ from ..common import magnitude, require_float, require_positive, widened
 from .base import Sizes, Window, per_axis, require_layout, root
 from .pooling import average_pool, max_pool, sum_pool
 
-__all__ = [
-    "AdaptiveAvgPool1d",
-    "AdaptiveAvgPool2d",
-    "AdaptiveAvgPool3d",
-    "AvgPool1d",
-    "AvgPool2d",
-    "AvgPool3d",
-    "LpPool1d",
-    "LpPool2d",
-    "LpPool3d",
-    "MaxPool1d",
-    "MaxPool2d",
-    "MaxPool3d",
-]
-
 
 class _Pool(Op):
     """Each subclass has the fields `kernel_size` and `stride`, in PyTorch's order."""

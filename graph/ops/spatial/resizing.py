@@ -15,8 +15,6 @@ from .base import Sizes, cast_back, is_known, per_axis, require_layout
 from .padding import chosen_axes
 from .sampling import cubic_kernel
 
-__all__ = ["DepthToSpace", "Resize", "SpaceToDepth", "Upsample", "UpsampleNearest2d"]
-
 # XLA fuses a sum of separate gathers far better than a sum over one. But antialiasing can take
 # thousands of taps, which would be slow to compile one by one.
 _MOST_UNROLLED_TAPS = 32

@@ -13,8 +13,6 @@ from ..common import require_shape, widened
 from .base import cast_back, require_layout
 from .padding import source_positions
 
-__all__ = ["AffineGrid", "GridSample"]
-
 
 class Taps(NamedTuple):
     """The pixels that points read along one axis, and their weights: each `[*points, taps]`."""

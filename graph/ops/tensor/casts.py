@@ -12,8 +12,6 @@ from ...op.values import is_string, is_symbolic
 from ..common import is_float, widened
 from ..folding import dtype_in, dtype_of, fold
 
-__all__ = ["BitCast", "Cast", "CastLike"]
-
 RoundMode = Literal["up", "down", "nearest"]
 
 _SMALLEST_SCALE, _LARGEST_SCALE = -127, 127  # The powers of two that float8_e8m0fnu holds.

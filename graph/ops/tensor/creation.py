@@ -13,8 +13,6 @@ from ...op.values import is_string, narrow
 from ..common import integers, is_float, scalar, widened
 from ..folding import dtype_in, dtype_of, fold
 
-__all__ = ["ConstantOfShape", "EyeLike", "OneHot", "Range", "Trilu"]
-
 
 class ConstantOfShape(OnnxOp):
     """A tensor of the given shape, filled with `value`. `dtype` is by default that of `value`."""

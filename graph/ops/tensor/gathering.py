@@ -18,19 +18,8 @@ from ...op.values import is_symbolic
 from ..common import is_float, is_integer, require_shape, widened
 from ..folding import fold
 
-__all__ = [
-    "Gather",
-    "GatherElements",
-    "GatherND",
-    "ReverseSequence",
-    "Scatter",
-    "ScatterElements",
-    "ScatterND",
-    "TensorScatter",
-]
-
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
-Index = tuple[Any, ...]
+Indices = tuple[Any, ...]
 
 
 def _checked(indices: Value, length: Any) -> Value:
@@ -49,7 +38,7 @@ def _positions(like: Value, shape: tuple[int, ...], axis: int) -> Value:
     return positions.reshape(shape[axis], *[1] * (len(shape) - axis - 1))
 
 
-def _element_index(data: Value, indices: Value, axis: int) -> Index:
+def _element_index(data: Value, indices: Value, axis: int) -> Indices:
     axis = normalize_axis_index(axis, data.ndim)
     others = [other for other in range(data.ndim) if other != axis]
     if indices.ndim != data.ndim or any(indices.shape[i] > data.shape[i] for i in others):
@@ -58,7 +47,7 @@ def _element_index(data: Value, indices: Value, axis: int) -> Index:
     return (*index[:axis], _checked(indices, data.shape[axis]), *index[axis:])
 
 
-def _tuple_index(data: Value, indices: Value, batch_dims: int = 0) -> Index:
+def _tuple_index(data: Value, indices: Value, batch_dims: int = 0) -> Indices:
     if not 0 <= batch_dims < indices.ndim or indices.shape[-1] > data.ndim - batch_dims:
         raise ValueError(
             f"the last axis of indices must index data's axes after batch_dims={batch_dims}"
@@ -154,7 +143,7 @@ class ScatterND(OnnxOp):
         return _write(data[None], whole, updates, self.reduction)[0]
 
 
-def _write(data: Value, index: Index, updates: Value, reduction: Reduction) -> Value:
+def _write(data: Value, index: Indices, updates: Value, reduction: Reduction) -> Value:
     def replace(xp: Any, data: Value, updates: Value, *index: Value) -> Value:
         if xp is jnp:
             return data.at[index].set(updates.astype(data.dtype))
@@ -175,7 +164,7 @@ def _write(data: Value, index: Index, updates: Value, reduction: Reduction) -> V
     return getattr(data.at[index], reduction)(updates)
 
 
-def _average_at(data: Array, updates: Array, index: Index) -> Array:
+def _average_at(data: Array, updates: Array, index: Indices) -> Array:
     counts = jnp.ones(data.shape, jnp.int32).at[index].add(1)
     if is_float(data):
         return (widened(data).at[index].add(widened(updates)) / counts).astype(data.dtype)
@@ -186,7 +175,7 @@ def _average_at(data: Array, updates: Array, index: Index) -> Array:
 
 
 @jax.custom_jvp
-def _multiply_at(data: Array, updates: Array, index: Index) -> Array:
+def _multiply_at(data: Array, updates: Array, index: Indices) -> Array:
     return data.at[index].multiply(updates)
 
 

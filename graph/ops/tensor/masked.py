@@ -10,8 +10,6 @@ import pallas_ops
 
 from ...op import Array, Context, MaybeStatic, Op, TensorType, concrete, is_static, to_device
 
-__all__ = ["Index", "MaskedFill", "MaskedScatter", "MaskedSelect"]
-
 
 class MaskedFill(Op):
     """`value` where `mask` is true, else `x`. The input `value` overrides the field."""

@@ -9,17 +9,8 @@ import numpy as np
 from ...op import Array, Context, DType, OnnxOp, ShapeOnly, canonical
 from ..common import widened
 
-__all__ = [
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-]
 
-
-class Random(OnnxOp):
+class Random(OnnxOp, abstract=True):
     _: KW_ONLY
     dtype: DType | None = None
     seed: float | None = None

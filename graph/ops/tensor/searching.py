@@ -19,10 +19,8 @@ from ...op.values import TensorType, Value, canonical, concrete
 from ..common import is_float, position_of, scalar
 from ..folding import fold
 
-__all__ = ["ArgMax", "ArgMin", "Compress", "NonZero", "TopK", "Unique"]
 
-
-class ArgExtreme(OnnxOp):
+class ArgExtreme(OnnxOp, abstract=True):
     """The index of an extreme along `axis`: the first on a tie, or the last."""
 
     axis: int = 0
@@ -86,7 +84,7 @@ class TopK(OnnxOp):
         return jnp.take_along_axis(x, indices, self.axis), indices
 
 
-class DataSized(OnnxOp):
+class DataSized(OnnxOp, abstract=True):
     """An op whose result has a size that depends on data, unless `size` is set."""
 
     _: KW_ONLY

@@ -13,20 +13,6 @@ from ...op import Array, DType, MaybeStatic, OnnxOp, Static, Value, array_module
 from ...op.limits import MAX_SEQUENCE_LENGTH, current_budget, require_at_most
 from ...op.values import is_string
 
-__all__ = [
-    "ConcatFromSequence",
-    "Optional",
-    "OptionalGetElement",
-    "OptionalHasElement",
-    "SequenceAt",
-    "SequenceConstruct",
-    "SequenceEmpty",
-    "SequenceErase",
-    "SequenceInsert",
-    "SequenceLength",
-    "SplitToSequence",
-]
-
 
 def _elements(sequence: Value) -> list[Value]:
     if not isinstance(sequence, list):

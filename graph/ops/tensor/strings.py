@@ -25,7 +25,6 @@ from ...op.limits import (
 if TYPE_CHECKING:
     import regex
 
-__all__ = ["RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"]
 
 _CASE_CHANGES: dict[str, Callable[[str], str]] = {
     "NONE": str,

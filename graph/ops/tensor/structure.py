@@ -14,21 +14,6 @@ from ...op.limits import MAX_SEQUENCE_LENGTH, require_at_most, require_shape_fit
 from ..common import CountsOutputs, given_axes, integers
 from ..folding import dimensions, fold
 
-__all__ = [
-    "Concat",
-    "Expand",
-    "Identity",
-    "Reshape",
-    "ShapeOf",
-    "SizeOf",
-    "Slice",
-    "Split",
-    "Squeeze",
-    "Tile",
-    "Transpose",
-    "Unsqueeze",
-]
-
 # Exporters write "to the end" as the largest int32 or int64.
 _FAR = 2**31 - 1
 

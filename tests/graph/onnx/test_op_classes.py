@@ -1,5 +1,6 @@
 """The set of op classes: the names that programs rely on, ONNX's operators, and their table."""
 
+import ast
 import importlib
 import pkgutil
 import runpy
@@ -43,8 +44,7 @@ PROMISED = """
 """
 
 
-# Only loaders and the compiler record these.
-INTERNAL = {"_ConvNorm", "Assign", "ByMode", "StraightThrough"}
+INTERNAL = {"_ConvNorm"}  # A part of other ops.
 
 
 def is_leaf(x):
@@ -64,9 +64,23 @@ def test_every_op_class_is_exported_with_a_docstring():
         x for m in found for x in vars(importlib.import_module(m.name)).values() if is_leaf(x)
     }
     unlisted = {cls.__name__ for cls in classes} - set(ops.__all__) - INTERNAL
-    assert not unlisted, "add each to its module's __all__, and a new module to its __init__.py"
+    assert not unlisted, "an op class needs a public name"
     generated = [name for name in ops.__all__ if getattr(ops, name).__doc__.startswith(f"{name}(")]
     assert not generated, "give each a docstring, which the API reference shows"
+
+
+def test_type_checkers_see_the_op_classes_that_are_there():
+    tree = ast.parse(Path(ops.__file__).read_text("utf-8"))
+    stars = [x for x in ast.walk(tree) if isinstance(x, ast.ImportFrom) and x.names[0].name == "*"]
+    modules = [importlib.import_module("." * x.level + x.module, ops.__name__) for x in stars]
+    seen = {name: {id(vars(m)[name]) for m in modules if name in vars(m)} for name in ops.__all__}
+    wrong = [name for name in seen if seen[name] != {id(getattr(ops, name))}]
+    assert not wrong, "list the module in graph/ops/__init__.py; nothing else may have its name"
+
+
+def test_no_module_of_one_family_hides_another_family():
+    names = [x.name for x in pkgutil.iter_modules(ops.__path__)]
+    assert [getattr(ops, name).__name__ for name in names] == [f"graph.ops.{x}" for x in names]
 
 
 def test_every_operator_of_the_default_domain_has_one_class():

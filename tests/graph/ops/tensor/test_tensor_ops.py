@@ -88,9 +88,13 @@ def test_a_chain_of_maths_is_one_kernel(implementation):
     assert_same(as_function(g)(X), np.sqrt(np.log1p(np.exp(-X))))
 
 
+# The module imports `Div`, and defines the others.
+FUNCTIONS = [x for x in ops.__all__ if x in vars(functions).keys() - {"Div"}]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("implementation", ["mosaic_gpu"], indirect=True)
-@pytest.mark.parametrize("name", [x for x in functions.__all__ if getattr(ops, x).has_kernel])
+@pytest.mark.parametrize("name", [x for x in FUNCTIONS if getattr(ops, x).has_kernel])
 def test_the_kernel_of_each_function(name, implementation):
     x = np.linspace(0.05, 0.95, 8, dtype=np.float32) + (name == "Acosh")
     exact = {"Neg": np.negative, "Erf": np.vectorize(math.erf)}.get(name)
