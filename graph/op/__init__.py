@@ -26,7 +26,7 @@ from .base import (
     uniform,
 )
 from .context import Context
-from .fields import DType
+from .fields import DType, PositiveInt
 from .pickling import publish
 from .schema import Fixed, MaybeStatic, Role, ShapeOnly, Static, Statistic
 from .values import (
@@ -55,6 +55,7 @@ __all__ = [
     "OnnxValue",
     "OnnxWriter",
     "Op",
+    "PositiveInt",
     "Role",
     "ShapeOnly",
     "Static",

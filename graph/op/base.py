@@ -126,8 +126,8 @@ class Op:
 
     **Fields.** A subclass is a frozen dataclass without a decorator. Each field is coerced to its
     annotation: `bool`, `int`, `float`, `str`, `Literal[...]`, `DType`, `np.ndarray`, tuples (from
-    any iterable), `Graph`, and unions of them. What doesn't fit is a `TypeError`. Ops are equal
-    when their classes and the bits of their fields are. Override `validate` for further checks.
+    any iterable), `Graph`, and unions of them, or `PositiveInt`. What doesn't fit is a `TypeError`.
+    Ops are equal when their classes and the bits of their fields are. `validate` checks the rest.
 
     **Meaning.** `apply` computes the result from JAX arrays, and its signature is the schema:
     optional inputs default to `None`, `*xs` takes any number, and the annotations `Static`,
@@ -197,8 +197,9 @@ class Op:
         )
 
     def __post_init__(self) -> None:
-        for name, annotation in self.field_types().items():
-            value = getattr(self, name)
+        for name, declared in self.field_types().items():
+            is_count, value = declared == fields.PositiveInt, getattr(self, name)
+            annotation = int if is_count else declared
             try:
                 object.__setattr__(self, name, fields.coerce(value, annotation))
             except TypeError:
@@ -206,6 +207,8 @@ class Op:
                 raise (ValueError if is_choice else TypeError)(
                     f"{self.kind}: {name} must be {fields.describe(annotation)}, got {value!r}."
                 ) from None
+            if is_count and value < 1:
+                raise ValueError(f"{self.kind}: {name} must be positive, got {value}.")
         try:
             self.validate()
         except ValueError as error:

@@ -6,7 +6,7 @@ import struct
 import types
 import typing
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     DType = Any
 else:
     DType = np.dtype
+
+#: A size or a count, which the op's constructor checks.
+PositiveInt = Annotated[int, "positive"]
 
 
 def as_dtype(dtype: Any) -> np.dtype:

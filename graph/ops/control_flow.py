@@ -16,11 +16,10 @@ from jax import lax
 
 from ..ir import Graph
 from ..ir.widths import widened, width_of
-from ..op import Array, Context, MaybeStatic, OnnxNode, OnnxOp, Op, Static
+from ..op import Array, Context, MaybeStatic, OnnxNode, OnnxOp, Op, PositiveInt, Static
 from ..op.limits import MAX_UNROLLED_STEPS, LimitError, current_budget, require_at_most
 from ..op.sources import Constant
 from ..op.values import Value, canonical, concrete, is_static, is_wide, to_device_in_full
-from .common import require_positive
 from .tensor.sequences import require_tensors
 
 # A loop that may stop early is differentiable only as a scan over all of its possible steps.
@@ -118,16 +117,13 @@ class Scan(OnnxOp):
     """
 
     body: Graph
-    num_scan_inputs: int
+    num_scan_inputs: PositiveInt
     scan_input_axes: tuple[int, ...] | None = None
     scan_input_directions: tuple[int, ...] | None = None
     scan_output_axes: tuple[int, ...] | None = None
     scan_output_directions: tuple[int, ...] | None = None
 
     keeps_int64 = True
-
-    def validate(self) -> None:
-        require_positive(num_scan_inputs=self.num_scan_inputs)
 
     @classmethod
     def from_onnx(cls, node: OnnxNode) -> Op:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...op import Array, Value
-from ..common import CountsOutputs, first, require_positive, require_shape, widened
+from ...op import Array, PositiveInt, Value
+from ..common import CountsOutputs, first, require_shape, widened
 from .heads import check_heads, grouped_matmul, join_heads, split_heads
 
 
@@ -25,7 +25,7 @@ class LinearAttention(CountsOutputs):
     update_rule: Literal["linear", "gated", "delta", "gated_delta"] = "gated_delta"
     scale: float = 0.0
     v_num_heads: int = 0
-    chunk_size: int = 64
+    chunk_size: PositiveInt = 64
     num_outputs: int = 2
 
     def validate(self) -> None:
@@ -34,7 +34,6 @@ class LinearAttention(CountsOutputs):
             raise ValueError(f"the head counts {heads} must be multiples of kv_num_heads.")
         if self.v_num_heads and self.q_num_heads != self.kv_num_heads:
             raise ValueError("v_num_heads needs q_num_heads to equal kv_num_heads.")
-        require_positive(chunk_size=self.chunk_size)
 
     def apply(
         self,

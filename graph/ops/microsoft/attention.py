@@ -6,26 +6,23 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 import numpy as np
 
-from ...op import Array, Context, Fixed, Value
+from ...op import Array, Context, Fixed, PositiveInt, Value
 from ..attention.dispatch import attention
 from ..attention.heads import join_heads, split_heads
 from ..attention.rotary import RotaryEmbedding
 from ..attention.scores import Scoring
-from ..common import first, require_positive, require_shape
+from ..common import first, require_shape
 from .base import MicrosoftOp, biased, required
 
 
 class MaskedAttention(MicrosoftOp, abstract=True):
     """Attention in which a padding mask adds `mask_filter_value` to the scores."""
 
-    num_heads: int
+    num_heads: PositiveInt
     unidirectional: bool = False
     scale: float | None = None
     mask_filter_value: float = -10000.0
     num_outputs: int = 1
-
-    def validate(self) -> None:
-        require_positive(num_heads=self.num_heads)
 
     def heads(self, x: Array) -> Array:
         return split_heads(x, self.num_heads, "num_heads")

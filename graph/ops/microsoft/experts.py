@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...op import Array
-from ..common import require_positive, require_shape, widened
+from ...op import Array, PositiveInt
+from ..common import require_shape, widened
 from .base import MicrosoftOp, required
 
 _ACTIVATIONS: dict[str, Any] = {
@@ -29,7 +29,7 @@ class MoE(MicrosoftOp, product_inputs=(0, 2, 4, 6)):
     2. Every expert sees every token, which keeps the op a few dense matmuls under any transform.
     """
 
-    k: int = 1
+    k: PositiveInt = 1
     activation_type: Literal["relu", "relu2", "gelu", "geglu", "silu", "swiglu", "identity"] = (
         "relu"
     )
@@ -40,9 +40,6 @@ class MoE(MicrosoftOp, product_inputs=(0, 2, 4, 6)):
     activation_beta: float = 0.0
 
     unsupported_attributes: ClassVar = {"use_sparse_mixer": 0, "swiglu_limit_after_activation": 0}
-
-    def validate(self) -> None:
-        require_positive(k=self.k)
 
     def apply(
         self,

@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 from jax.core import max_dim
 
-from ...op import Array, Context, Fixed, Static, Value
+from ...op import Array, Context, Fixed, PositiveInt, Static, Value
 from ..attention.dispatch import attention
 from ..attention.heads import join_heads, split_heads
 from ..attention.rotary import RotaryEmbedding
 from ..attention.scores import Scoring
-from ..common import first, require_positive, require_shape, scalar
+from ..common import first, require_shape, scalar
 from ..nn.normalisation import RMSNormalization
 from .base import MicrosoftOp, required
 
@@ -33,8 +33,8 @@ class GroupQueryAttention(MicrosoftOp, max_outputs=3, product_inputs=(0, 1, 2)):
     `smooth_softmax`, is the score of one more key, whose value is zero.
     """
 
-    num_heads: int
-    kv_num_heads: int
+    num_heads: PositiveInt
+    kv_num_heads: PositiveInt
     causal: bool = True
     scale: float | None = None
     softcap: float = 0.0
@@ -57,7 +57,6 @@ class GroupQueryAttention(MicrosoftOp, max_outputs=3, product_inputs=(0, 1, 2)):
     unsupported_inputs: ClassVar = {12: "k_scale", 13: "v_scale", 16: "query_seqlens"}
 
     def validate(self) -> None:
-        require_positive(num_heads=self.num_heads, kv_num_heads=self.kv_num_heads)
         if self.local_window_size != -1 and (self.local_window_size < 1 or not self.causal):
             raise ValueError("local_window_size must be -1, or positive in causal attention.")
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...op import Array, DType, Value, canonical
-from ..common import first, require_positive, require_shape, widened
+from ...op import Array, DType, PositiveInt, Value, canonical
+from ..common import first, require_shape, widened
 from ..nn.normalisation import GroupNormalization, LayerNormalization, RMSNormalization, inverse_rms
 from .base import MicrosoftOp, biased, in_layout, required
 
@@ -115,13 +115,10 @@ def _rows(table: Array, indices: Array) -> Array:
 
 
 class _GroupNorm(MicrosoftOp):
-    groups: int
+    groups: PositiveInt
     activation: bool
     epsilon: float = 1e-5
     channels_last: bool = True
-
-    def validate(self) -> None:
-        require_positive(groups=self.groups)
 
     def normalised(self, x: Array, gamma: Array, beta: Array) -> Array:
         norm = GroupNormalization(self.groups, self.epsilon)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 import pallas_ops
 
-from ...op import Array, Context, Op, Weight, nested_weights
-from ..common import require_float, require_positive, widened
+from ...op import Array, Context, Op, PositiveInt, Weight, nested_weights
+from ..common import require_float, widened
 from ..maths.matrices import Einsum
 from ..spatial.base import Sizes, along_channels, require_layout
 from ..spatial.convolution import Conv2d, ConvPadding, PaddingMode
@@ -46,10 +46,7 @@ class ChannelCat(Op):
 class ChannelBiasAdd(Op):
     """Adds its own `bias`, of shape `[c]` and zero at first, along axis 1."""
 
-    c: int
-
-    def validate(self) -> None:
-        require_positive(c=self.c)
+    c: PositiveInt
 
     def weights(self) -> dict[str, Weight]:
         return {"bias": Weight((self.c,))}
@@ -121,12 +118,11 @@ class Attention(Op):
     and `qkv.bn.running_mean`. ONNX's `Attention` is `MultiHeadAttention`.
     """
 
-    c: int
-    num_heads: int
-    key_dim: int
+    c: PositiveInt
+    num_heads: PositiveInt
+    key_dim: PositiveInt
 
     def validate(self) -> None:
-        require_positive(**self.settings())
         if self.c % self.num_heads:
             raise ValueError(f"num_heads ({self.num_heads}) must divide c ({self.c}).")
 

@@ -18,24 +18,22 @@ from ...op import (
     OnnxNode,
     OnnxOp,
     Op,
+    PositiveInt,
     Weight,
     uniform,
 )
 from ...op.values import is_static
-from ..common import require_float, require_positive
+from ..common import require_float
 
 
 class Linear(Op):
     """`x @ weight.T + bias` over the last axis. `weight` is `[out_features, in_features]`."""
 
-    in_features: int
-    out_features: int
+    in_features: PositiveInt
+    out_features: PositiveInt
     bias: bool = True
 
     product_inputs = (0,)
-
-    def validate(self) -> None:
-        require_positive(in_features=self.in_features, out_features=self.out_features)
 
     def weights(self) -> dict[str, Weight]:
         init = uniform(self.in_features**-0.5)
@@ -60,12 +58,11 @@ class Embedding(Op):
     result has the dtype of `weight`.
     """
 
-    num_embeddings: int
-    embedding_dim: int
+    num_embeddings: PositiveInt
+    embedding_dim: PositiveInt
     padding_idx: int | None = None
 
     def validate(self) -> None:
-        require_positive(num_embeddings=self.num_embeddings, embedding_dim=self.embedding_dim)
         if not -self.num_embeddings <= (self.padding_idx or 0) < self.num_embeddings:
             raise ValueError(f"padding_idx {self.padding_idx} is outside the table.")
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import jax.numpy as jnp
 from jax import lax
 
-from ...op import Array, Context, DType, OnnxNode, OnnxOp, Op, Statistic, Weight
+from ...op import Array, Context, DType, OnnxNode, OnnxOp, Op, PositiveInt, Statistic, Weight
 from ...op.values import TensorType, canonical
 from ..common import (
     CountsOutputs,
@@ -152,14 +152,13 @@ def _standardise_groups(x: Array, groups: int, eps: float) -> Array:
 class GroupNorm(Op):
     """Standardises each sample's groups of channels, then scales and shifts each channel."""
 
-    num_groups: int
-    num_channels: int
+    num_groups: PositiveInt
+    num_channels: PositiveInt
     eps: float = 1e-5
     affine: bool = True
     bias: bool = True
 
     def validate(self) -> None:
-        require_positive(num_groups=self.num_groups, num_channels=self.num_channels)
         if self.num_channels % self.num_groups:
             raise ValueError(
                 f"num_groups ({self.num_groups}) must divide num_channels ({self.num_channels})."
@@ -177,12 +176,9 @@ class GroupNorm(Op):
 class GroupNormalization(OnnxOp):
     """`GroupNorm` with its scale and bias as inputs: one for each channel, or for each group."""
 
-    num_groups: int
+    num_groups: PositiveInt
     epsilon: float = 1e-5
     stash_type: DType = "float32"
-
-    def validate(self) -> None:
-        require_positive(num_groups=self.num_groups)
 
     def apply(self, x: Array, scale: Array, bias: Array) -> Array:
         require_layout(x)
@@ -269,7 +265,7 @@ class BatchNormalization(OnnxOp):
 class _RunningNorm(Op):
     """A per-channel norm that can keep running statistics, and use them when not training."""
 
-    num_features: int
+    num_features: PositiveInt
     eps: float = 1e-5
     momentum: float | None = 0.1
     affine: bool = True
@@ -278,9 +274,6 @@ class _RunningNorm(Op):
 
     rank: ClassVar[int]
     across_batch: ClassVar[bool] = True
-
-    def validate(self) -> None:
-        require_positive(num_features=self.num_features)
 
     def weights(self) -> dict[str, Weight]:
         shape = (self.num_features,)
@@ -381,13 +374,10 @@ class MeanVarianceNormalization(OnnxOp):
 class LRN(OnnxOp):
     """`x / (bias + alpha · mean(x²)) ** beta`, with the mean over `size` neighbouring channels."""
 
-    size: int
+    size: PositiveInt
     alpha: float = 1e-4
     beta: float = 0.75
     bias: float = 1.0
-
-    def validate(self) -> None:
-        require_positive(size=self.size)
 
     def apply(self, x: Array) -> Array:
         require_layout(x)

@@ -10,8 +10,19 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import max_dim
 
-from ...op import Array, Context, Fixed, OnnxOp, Op, Static, TensorType, Weight, uniform
-from ..common import require_float, require_positive, require_shape, widened
+from ...op import (
+    Array,
+    Context,
+    Fixed,
+    OnnxOp,
+    Op,
+    PositiveInt,
+    Static,
+    TensorType,
+    Weight,
+    uniform,
+)
+from ..common import require_float, require_shape, widened
 from ..maths.division import exact_quotient
 from ..quantised.linear import MatMulInteger, rounds, to_codes
 from . import shifted
@@ -99,16 +110,14 @@ def _contract_patches(patches: Array, weight: Array, groups: int) -> Array:
 
 
 class _ConvLayer(Op):
-    in_channels: int
-    out_channels: int
+    in_channels: PositiveInt
+    out_channels: PositiveInt
     kernel_size: Sizes
 
     product_inputs = (0,)
 
     def check_channels(self, groups: int) -> None:
-        channels = {"in_channels": self.in_channels, "out_channels": self.out_channels}
-        require_positive(**channels, groups=groups)
-        for name, count in channels.items():
+        for name, count in ("in_channels", self.in_channels), ("out_channels", self.out_channels):
             if count % groups:
                 raise ValueError(f"groups ({groups}) must divide {name} ({count}).")
 
@@ -127,7 +136,7 @@ class _Conv(_ConvLayer):
     stride: Sizes = 1
     padding: ConvPadding = 0
     dilation: Sizes = 1
-    groups: int = 1
+    groups: PositiveInt = 1
     bias: bool = True
     padding_mode: PaddingMode = "zeros"
 
@@ -176,7 +185,7 @@ class ConvTranspose(_ConvLayer):
     stride: Sizes = 1
     padding: Sizes = 0
     output_padding: Sizes = 0
-    groups: int = 1
+    groups: PositiveInt = 1
     bias: bool = True
     dilation: Sizes = 1
     padding_mode: Literal["zeros"] = "zeros"
@@ -215,10 +224,7 @@ class ConvTranspose3d(ConvTranspose, rank=3):
 
 
 class _OnnxConv(WindowOp):
-    group: int = 1
-
-    def validate(self) -> None:
-        require_positive(group=self.group)
+    group: PositiveInt = 1
 
 
 class Conv(_OnnxConv):
@@ -321,12 +327,9 @@ class QLinearConv(_OnnxConv):
 class DeformConv(_OnnxConv):
     """A convolution that reads each tap at a learned `offset`, and weighs it by `mask`."""
 
-    offset_group: int = 1
+    offset_group: PositiveInt = 1
 
     product_inputs = (0,)
-
-    def validate(self) -> None:
-        require_positive(group=self.group, offset_group=self.offset_group)
 
     def infer(self, x: Any, weight: Any, offset: Any, *others: Any) -> Any:
         if not has_unknown_sizes(x, weight, offset, *others):
@@ -385,10 +388,7 @@ class CausalConvWithState(OnnxOp):
     """A causal depthwise convolution of `[N, C, L]`, and the history that the next chunk needs."""
 
     activation: Literal["none", "silu", "swish"] = "none"
-    dilation: int = 1
-
-    def validate(self) -> None:
-        require_positive(dilation=self.dilation)
+    dilation: PositiveInt = 1
 
     def apply(
         self, x: Array, weight: Array, bias: Array | None = None, past_state: Array | None = None

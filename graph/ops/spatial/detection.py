@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...op import Array, Fixed, OnnxNode, OnnxOp, Op, Static, TensorType, canonical
+from ...op import Array, Fixed, OnnxNode, OnnxOp, Op, PositiveInt, Static, TensorType, canonical
 from ..common import require_positive, require_shape, widened
 from ..maths.division import exact_quotient
 from ..tensor.searching import DataSized
@@ -22,8 +22,8 @@ class RoiAlign(OnnxOp):
     A bin takes `sampling_ratio` samples along each axis, or one for each pixel if that is 0.
     """
 
-    output_height: int = 1
-    output_width: int = 1
+    output_height: PositiveInt = 1
+    output_width: PositiveInt = 1
     sampling_ratio: int = 0
     spatial_scale: float = 1.0
     mode: Literal["avg", "max"] = "avg"
@@ -34,9 +34,6 @@ class RoiAlign(OnnxOp):
         if node.version < 16:
             node.attributes["coordinate_transformation_mode"] = "output_half_pixel"
         return super().from_onnx(node)
-
-    def validate(self) -> None:
-        require_positive(output_height=self.output_height, output_width=self.output_width)
 
     def apply(self, x: Array, rois: Array, batch_indices: Array) -> Array:
         require_layout(x, 2)

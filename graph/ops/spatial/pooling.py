@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...op import Array, OnnxOp, Static, canonical
+from ...op import Array, OnnxOp, PositiveInt, Static, canonical
 from ..common import (
     CountsOutputs,
     is_float,
     keeping_nan,
     magnitude,
     require_float,
-    require_positive,
     require_shape,
     widened,
 )
@@ -137,11 +136,7 @@ class AveragePool(_OnnxPool):
 class LpPool(_OnnxPool):
     """The `p`-norm of each window."""
 
-    p: int = 2
-
-    def validate(self) -> None:
-        super().validate()
-        require_positive(p=self.p)
+    p: PositiveInt = 2
 
     def apply(self, x: Array) -> Array:
         window = self.window(x, self.kernel_shape)
@@ -181,10 +176,7 @@ class GlobalMaxPool(OnnxOp):
 class GlobalLpPool(OnnxOp):
     """The `p`-norm of each channel, with the spatial axes kept at size 1."""
 
-    p: int = 2
-
-    def validate(self) -> None:
-        require_positive(p=self.p)
+    p: PositiveInt = 2
 
     def apply(self, x: Array) -> Array:
         sums = jnp.sum(magnitude(widened(x)) ** self.p, _spatial_axes(x), keepdims=True)

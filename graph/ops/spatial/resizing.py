@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ...op import Array, OnnxNode, OnnxOp, Op, Static, TensorType
+from ...op import Array, OnnxNode, OnnxOp, Op, PositiveInt, Static, TensorType
 from ...op.limits import require_table_fits
 from ..common import require_positive, widened
 from .base import Sizes, cast_back, is_known, per_axis, require_layout
@@ -267,11 +267,8 @@ class UpsampleNearest2d(Op):
 class _BlockShuffle(OnnxOp):
     """In mode `"DCR"` the channel varies fastest along the depth, and in `"CRD"` slowest."""
 
-    blocksize: int
+    blocksize: PositiveInt
     mode: Literal["DCR", "CRD"] = "DCR"
-
-    def validate(self) -> None:
-        require_positive(blocksize=self.blocksize)
 
 
 class SpaceToDepth(_BlockShuffle):

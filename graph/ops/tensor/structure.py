@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ...op import Array, OnnxNode, OnnxOp, Op, ShapeOnly, Static, TensorType, Value
 from ...op.limits import MAX_SEQUENCE_LENGTH, require_at_most, require_shape_fits
-from ..common import CountsOutputs, given_axes, integers
+from ..common import CountsOutputs, given_axes, integers, require_positive
 from ..folding import dimensions, fold
 
 # Exporters write "to the end" as the largest int32 or int64.
@@ -151,9 +151,9 @@ class Split(CountsOutputs):
         return super().from_onnx(node)
 
     def validate(self) -> None:
-        if self.num_outputs is not None and self.num_outputs < 1:
-            raise ValueError(f"num_outputs must be positive, got {self.num_outputs}.")
-        require_at_most(MAX_SEQUENCE_LENGTH, self.num_outputs or 0, "makes {} parts")
+        if self.num_outputs is not None:
+            require_positive(num_outputs=self.num_outputs)
+            require_at_most(MAX_SEQUENCE_LENGTH, self.num_outputs, "makes {} parts")
 
     def apply(self, x: Array, split: Static | None = None) -> Value:
         axis = normalize_axis_index(self.axis, x.ndim)
