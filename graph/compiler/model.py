@@ -333,7 +333,8 @@ def _fetch_or_run(evaluation: Evaluation, node: Node) -> bool:
         needed = {edge: evaluation.read(edge) for edge in edges_with_role(node, Role.STATIC)}
         unknown = {edge: value for edge, value in needed.items() if not is_static(value)}
         # Only integers are replaced by their values. A float's other readers need its gradient.
-        if unknown and not node.op.runs_on_host and all(map(_is_integer, unknown.values())):
+        are_integers = (value.dtype.kind in "biu" for value in unknown.values())
+        if unknown and not node.op.runs_on_host and all(are_integers):
             evaluation.values.update({edge: concrete(value) for edge, value in unknown.items()})
             return False
         evaluation.step(node)
@@ -344,10 +345,6 @@ def _fetch_or_run(evaluation: Evaluation, node: Node) -> bool:
             f"{node.name}: {node.op} needs the values of its inputs, which jit, vmap and scan "
             f"hide; {advice}call model.apply outside them."
         ) from None
-
-
-def _is_integer(value: Value) -> bool:
-    return value.dtype.kind in "biu"
 
 
 @jax.tree_util.register_static

@@ -33,7 +33,8 @@ def checked_input(name: str, declared: Input, value: Value, sizes: dict[str, Any
     if declared.dtype is None and (value is None or isinstance(value, list | tuple)):
         return value if value is None else [checked_input(name, Input(), x, sizes) for x in value]
     array = _in_dtype(name, value, declared.dtype)
-    if declared.dtype is not None and declared.dtype == np.float64 and _is_known(array):
+    is_double = declared.dtype is not None and declared.dtype == np.float64
+    if is_double and not isinstance(array, jax.core.Tracer):
         with jax.enable_x64(True), jax.ensure_compile_time_eval():  # Its readers may need all bits.
             array = jnp.asarray(array).astype(np.float64)
     if declared.shape is None:
@@ -49,10 +50,6 @@ def checked_input(name: str, declared: Input, value: Value, sizes: dict[str, Any
             if size != expected:
                 raise ValueError(f"Input {name!r} has {symbol}={size}; {other!r} has {expected}.")
     return array
-
-
-def _is_known(array: Value) -> bool:
-    return not isinstance(array, jax.core.Tracer)
 
 
 def _in_dtype(name: str, value: Value, dtype: np.dtype | None) -> Value:
@@ -126,7 +123,7 @@ def unknown_weights(given: Iterable[str], *known: Collection[str]) -> list[str]:
 
 
 def weight_problems(declared: Mapping[str, Weight], given: Mapping[str, Any]) -> list[str]:
-    """A line for each declared weight that is missing, misshapen or of the wrong kind."""
+    """A line for each declared weight that is missing, or has the wrong shape or dtype."""
     problems = []
     for name, weight in declared.items():
         if name not in given:

@@ -15,7 +15,7 @@ import contextlib
 import contextvars
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import jax
@@ -51,17 +51,17 @@ if TYPE_CHECKING:
 
     Apply = Callable[[Node, Sequence[Value], Context], tuple[Value, ...]]
 
-# The kinds whose integer results can need more bits than their inputs.
+# The op classes whose integer results can need more bits than their inputs.
 _OVERFLOWING = frozenset(
     {"Abs", "Add", "BitShift", "BitwiseNot", "Div", "ElemSum", "Fused", "Mul", "Neg", "Pow"}
     | {"PRelu", "Shrink", "Sub", "CumProd", "CumSum", "Scatter", "ScatterElements", "ScatterND"}
     | {"ReduceL1", "ReduceL2", "ReduceProd", "ReduceSum", "ReduceSumSquare"}
 )
-_PRODUCTS = frozenset({"Einsum", "Gemm", "MatMul"})
-# The kinds that have a 64-bit form, besides those that fold or are elementwise.
-_WIDE_KINDS = frozenset({"ConcatFromSequence", "Hardmax", "SplitToSequence", "TopK"})
+_MATMULS = frozenset({"Einsum", "Gemm", "MatMul"})
+# The op classes that have a 64-bit form, besides those that fold or are elementwise.
+_WIDE_CLASSES = frozenset({"ConcatFromSequence", "Hardmax", "SplitToSequence", "TopK"})
 _COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
-# The kinds that only hand values on, whatever their widths.
+# The op classes that only hand values on, whatever their widths.
 _PASSING = frozenset(
     {"SequenceAt", "SequenceConstruct", "SequenceErase", "SequenceInsert", "SequenceLength"}
     | {"Optional", "OptionalGetElement", "OptionalHasElement"}
@@ -80,9 +80,7 @@ def apply_at_full_width(
 
     Inputs and results may be `Int64`. `exact` says that the node is one of `exact_nodes`.
     """
-    if x64_is_on():
-        return apply(node, inputs, context)
-    if node.op.kind in _PASSING and _is_built_in(node.op):
+    if x64_is_on() or (node.op.kind in _PASSING and _is_built_in(node.op)):
         return apply(node, inputs, context)
     data = _leaves([x for i, x in enumerate(inputs) if _role(node, i) is not Role.STATIC])
     if exact and (any(map(_is_double, data)) or _cast_target(node, inputs) == np.float64):
@@ -125,7 +123,7 @@ def with_stored_bits(weight: Array, stored: np.ndarray) -> Array:
     with jax.enable_x64(True):
         fixed = lax.stop_gradient(weight)
         exact = fixed.astype(np.float64) + jnp.where(fixed == rounded, lost, 0)
-    return _with_gradient_of(exact, weight)
+    return with_gradient_of(exact, weight)
 
 
 def leaving_subgraph(values: Sequence[Value]) -> tuple[Value, ...]:
@@ -140,11 +138,10 @@ def width_of(value: Value) -> contextlib.AbstractContextManager[None]:
     return jax.enable_x64(True) if is_int64 else contextlib.nullcontext()
 
 
-def widened(value: Value) -> Value:
+def as_int64(value: Value) -> Value:
     """An array of integers in 64 bits."""
-    array = value.array if isinstance(value, Int64) else value
     with jax.enable_x64(True):
-        return jnp.asarray(array).astype(f"{array.dtype.kind}8")
+        return jnp.asarray(_array(value)).astype(f"{value.dtype.kind}8")
 
 
 def _needs_64_bits(node: Node, inputs: Sequence[Value], data: list[Value]) -> bool:
@@ -186,29 +183,27 @@ def _in_64_bits(
     is_remainder = node.op.kind == "Mod" and not is_wide(_array(inputs[1]))
     fits = is_remainder or node.op.kind in ("ArgMax", "ArgMin")
 
-    def tagged(x: Value) -> Value:
-        if not is_wide(x) or is_float(x.dtype):
-            return x
-        return Int64(x.astype(canonical(x.dtype)) if fits else x, node.name)
-
-    return jax.tree.map(tagged, results)
+    return _tagged(results, node.name, fits)
 
 
 def _in_32_bits(
     apply: Apply, node: Node, inputs: Sequence[Value], context: Context
 ) -> tuple[Value, ...]:
     op, values = node.op, _fetched(node, inputs)
-    if not any(isinstance(x, Int64) or is_wide(x) for x in _leaves(values)):
-        narrowed = values
-    else:
+    narrowed = values
+    if any(isinstance(x, Int64) or is_wide(x) for x in _leaves(values)):
         narrowed = [_map(_narrowing(node, i, values), x) for i, x in enumerate(values)]
-    with _running_subgraphs_of(op):
+    token = _owner_keeps_int64.set(op.keeps_int64)
+    try:
         results = apply(node, narrowed, context)
-    if op.kind in _PRODUCTS and any(map(_holds_int64, values)):
-        return (Int64(_checked_product(node, narrowed, context, results[0]), node.name),)
+    finally:
+        _owner_keeps_int64.reset(token)
+    if op.kind in _MATMULS and any(map(_holds_int64, values)):
+        return (Int64(_checked_matmul(node, narrowed, context, results[0]), node.name),)
     if node.subgraphs:
-        return jax.tree.map(lambda x: _tagged_if_wide(x, node.name), results)
-    has_int32 = any(map(_may_be_narrowed, jax.tree.leaves(results)))
+        return _tagged(results, node.name)
+    arrays = (x for x in jax.tree.leaves(results) if isinstance(x, Array))
+    has_int32 = any(x.dtype in (np.int32, np.uint32) for x in arrays)
     if not has_int32 or not (op.onnx_name or _is_built_in(op)):
         return results
     dtypes = iter(_result_dtypes(node, values, context))
@@ -251,8 +246,8 @@ def _result_dtypes(node: Node, inputs: Sequence[Value], context: Context) -> lis
     return dtypes
 
 
-def _checked_product(node: Node, inputs: Sequence[Value], context: Context, result: Array) -> Array:
-    """JAX can't batch a 64-bit product with x64 off, so one in floats finds any wrap-around."""
+def _checked_matmul(node: Node, inputs: Sequence[Value], context: Context, result: Array) -> Array:
+    """JAX can't batch a 64-bit matmul with x64 off, so one in floats finds any wrap-around."""
     floats = jax.tree.map(lambda x: to_device(x).astype(np.float32), inputs)
     with jax.default_matmul_precision("highest"):
         (estimate,) = apply_node(node, floats, dataclasses.replace(context, compute_dtype=None))
@@ -260,30 +255,22 @@ def _checked_product(node: Node, inputs: Sequence[Value], context: Context, resu
 
 
 @jax.custom_jvp
-def _with_gradient_of(exact: Array, rounded: Array) -> Array:
-    return exact
+def with_gradient_of(value: Array, smooth: Array) -> Array:
+    """`value`, with the tangent of `smooth`, which XLA drops if no gradient is taken."""
+    return value
 
 
-@_with_gradient_of.defjvp
+@with_gradient_of.defjvp
 def _with_gradient_of_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     with jax.enable_x64(True):
-        return _with_gradient_of(*primals), tangents[1].astype(primals[0].dtype)
+        return with_gradient_of(*primals), tangents[1].astype(primals[0].dtype)
 
 
 def _with_gradient_if_float(exact: Value, rounded: Value) -> Value:
     is_traced = isinstance(rounded, jax.core.Tracer) and is_float(rounded.dtype)
-    return _with_gradient_of(exact, rounded) if is_traced else exact
-
-
-@contextlib.contextmanager
-def _running_subgraphs_of(op: Op) -> Iterator[None]:
-    token = _owner_keeps_int64.set(op.keeps_int64)
-    try:
-        yield
-    finally:
-        _owner_keeps_int64.reset(token)
+    return with_gradient_of(exact, rounded) if is_traced else exact
 
 
 def _fetched(node: Node, inputs: Sequence[Value]) -> list[Value]:
@@ -295,12 +282,12 @@ def _fetched(node: Node, inputs: Sequence[Value]) -> list[Value]:
 
 
 def _in_full(value: Value) -> Value:
-    return widened(value) if isinstance(value, Int64) else fresh_view(value)
+    return as_int64(value) if isinstance(value, Int64) else fresh_view(value)
 
 
 def _carried(value: Value) -> Value:
     if isinstance(value, Int64):
-        return widened(value)
+        return as_int64(value)
     return to_device(value) if is_wide(value) and is_float(value.dtype) else value
 
 
@@ -332,15 +319,21 @@ def _clamped_as_constants_are(value: Value) -> Value:
     return jnp.where(is_extreme, jnp.clip(value, half.min, half.max), value)
 
 
-def _tagged_if_wide(value: Value, source: str) -> Value:
-    return Int64(value, source) if is_wide(value) and not is_float(value.dtype) else value
+def _tagged(results: tuple[Value, ...], source: str, fits: bool = False) -> tuple[Value, ...]:
+    """`results`, with an `Int64` for each array of 64-bit integers."""
+
+    def tag(x: Value) -> Value:
+        is_int64 = is_wide(x) and not is_float(x.dtype)
+        return Int64(_rounded(x) if fits else x, source) if is_int64 else x
+
+    return jax.tree.map(tag, results)
 
 
 def _has_64_bit_form(node: Node) -> bool:
     op = node.op
     if op.runs_on_host:
         return op.kind in ("NonZero", "Unique") and _is_built_in(op)
-    is_simple = op.folds or op.elementwise or op.kind in _WIDE_KINDS
+    is_simple = op.folds or op.elementwise or op.kind in _WIDE_CLASSES
     has_other_inputs = op.random or node.weight_names or node.tied
     return is_simple and _is_built_in(op) and not has_other_inputs
 
@@ -410,10 +403,6 @@ def _is_numbers(value: Value) -> bool:
 
 def _is_floats(value: Value) -> bool:
     return _is_numbers(value) and is_float(jnp.result_type(_array(value)))
-
-
-def _may_be_narrowed(value: Value) -> bool:
-    return isinstance(value, Array) and value.dtype in (np.int32, np.uint32)
 
 
 def _array(value: Value) -> Value:

@@ -18,11 +18,8 @@ if TYPE_CHECKING:  # The same, for editors and type checkers.
     from .attention.rotary import *
     from .composite import *
     from .control_flow import *
-    from .gradients import *
-    from .losses.cross_entropy import *
-    from .losses.distillation import *
+    from .losses.fused import *
     from .losses.likelihood import *
-    from .losses.log_probs import *
     from .maths.arithmetic import *
     from .maths.functions import *
     from .maths.logic import *
@@ -47,7 +44,6 @@ if TYPE_CHECKING:  # The same, for editors and type checkers.
     from .ml.trees import *
     from .modes import *
     from .nn.activations import *
-    from .nn.adapters import *
     from .nn.blocks import *
     from .nn.dense import *
     from .nn.gates import *

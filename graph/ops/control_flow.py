@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from ..ir import Graph
-from ..ir.widths import widened, width_of
+from ..ir.widths import as_int64, width_of
 from ..op import Array, Context, MaybeStatic, OnnxNode, OnnxOp, Op, PositiveInt, Static
 from ..op.limits import MAX_UNROLLED_STEPS, LimitError, current_budget, require_at_most
 from ..op.sources import Constant
@@ -79,7 +79,7 @@ class Loop(OnnxOp):
 
         def step(index: Value, values: Values) -> tuple[Value, Values, Values]:
             nonlocal stops_early
-            number = index if is_static(index) else widened(index)
+            number = index if is_static(index) else as_int64(index)
             again, *results = context.run(self.body, number, np.array(True), *values, step=index)
             again = np.True_ if cond is None else _scalar("the body's cond", again)
             stops_early = not (is_static(again) and again)
@@ -240,7 +240,7 @@ def _as_wide_as(values: Values, others: Values) -> Values:
 
     def widen(x: Value, other: Value) -> Value:
         is_narrower = other.dtype.kind in "iu" and x.dtype != other.dtype
-        return widened(x) if is_narrower and x.dtype == canonical(other.dtype) else x
+        return as_int64(x) if is_narrower and x.dtype == canonical(other.dtype) else x
 
     structures = {jax.tree.structure(values), jax.tree.structure(others)}
     return jax.tree.map(widen, values, others) if len(structures) == 1 else values

@@ -3,7 +3,7 @@
 Only loaders record them.
 """
 
-from ..op import Context, MaybeStatic, Op, Statistic, Value
+from ..op import Context, MaybeStatic, OnnxValue, OnnxWriter, Op, Statistic, Value
 
 
 class ByMode(Op):
@@ -18,3 +18,6 @@ class Assign(Op):
 
     def apply(self, x: MaybeStatic, *buffers_and_values: Statistic) -> tuple[Value, ...]:
         return x, *buffers_and_values[len(buffers_and_values) // 2 :]
+
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue, *buffers_and_values: OnnxValue) -> OnnxValue:
+        return x

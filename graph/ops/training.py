@@ -1,4 +1,4 @@
-"""ONNX's training ops: one step of an optimiser, and the gradient of a subgraph."""
+"""Training inside a graph: one step of an optimiser, and taking or stopping a gradient."""
 
 from typing import Any, ClassVar, Literal
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ..ir import Graph
-from ..op import Array, Context, OnnxOp, Op, to_device
+from ..op import Array, Context, OnnxOp, OnnxValue, OnnxWriter, Op, Value, to_device
 
 _DOMAIN = "ai.onnx.preview.training"
 
@@ -80,6 +80,24 @@ class Momentum(_Optimiser, OnnxOp):
     def step(self, rate: Array, count: Array, x: Array, g: Array, v: Array) -> tuple[Array, ...]:
         v = self.alpha * v + jnp.where(count > 0, self.beta * g, g)
         return x - rate * (g + self.alpha * v if self.mode == "nesterov" else v), v
+
+
+class StopGradient(Op):
+    """Its input, through which no gradient flows: PyTorch's `detach`."""
+
+    folds = True
+    differentiable = False
+
+    def apply(self, x: Value) -> Value:
+        # Static values stay NumPy arrays, so that they may still decide a shape.
+        return jax.tree.map(
+            lambda y: jax.lax.stop_gradient(y) if isinstance(y, jax.Array) else y, x
+        )
+
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        y = w.Identity(x)
+        w.record(stop_gradient=True)
+        return y
 
 
 class Gradient(OnnxOp):

@@ -10,43 +10,9 @@ from ...ops.spatial.base import Pads, Window
 from ...ops.spatial.convolution import PAD_MODES
 from .writer import Value, Writer, exports
 
-_TO_THE_END = np.iinfo(np.int64).max
-
 
 def _ranks(*stems: str) -> list[Any]:
     return [getattr(ops, f"{stem}{rank}d") for stem in stems for rank in (1, 2, 3)]
-
-
-@exports(ops.Linear)
-def _linear(op: ops.Linear, w: Writer, x: Value) -> Value:
-    y = x @ w.Transpose(w.weight("weight", x))
-    return y + w.weight("bias", x) if op.bias else y
-
-
-@exports(ops.LowRankUpdate)
-def _low_rank_update(
-    op: ops.LowRankUpdate, w: Writer, y: Value, x: Value, *factors: Value
-) -> Value:
-    a, b = (w.Transpose(w.like(factor, x)) for factor in factors)
-    return y + w.like((x @ a if op.scale == 1 else op.scale * (x @ a)) @ b, y)
-
-
-@exports(ops.Embedding)
-def _embedding(op: ops.Embedding, w: Writer, indices: Value) -> Value:
-    rows = w.Gather(w.weight("weight"), indices)
-    if op.padding_idx is not None:
-        w.record(padding_idx=op.padding_idx)
-    return rows
-
-
-@exports(ops.Flatten)
-def _flatten(op: ops.Flatten, w: Writer, x: Value) -> Value:
-    if (op.start_dim, op.end_dim) == (1, -1):
-        return w.Flatten(x)
-    stop = op.end_dim + 1 or _TO_THE_END
-    merged = w.ReduceProd(w.Shape(x, start=op.start_dim, end=stop))
-    shape = w.Concat(w.Shape(x, end=op.start_dim), merged, w.Shape(x, start=stop), axis=0)
-    return w.Reshape(x, shape, allowzero=True)
 
 
 # Windows and padding
@@ -75,7 +41,7 @@ def _pad(w: Writer, x: Value, pads: Pads, mode: str = "constant", value: Any = N
 
 @exports(*_ranks("ConstantPad", "ReflectionPad", "ReplicationPad", "CircularPad"))
 def _pad_layer(op: Any, w: Writer, x: Value) -> Value:
-    return _pad(w, x, op.pads, getattr(op, "mode", "constant"), getattr(op, "value", None))
+    return _pad(w, x, op.pads, op.mode, getattr(op, "value", None))
 
 
 @exports(*_ranks("Conv"))
@@ -200,44 +166,3 @@ def _running_norm(op: ops.BatchNorm2d, w: Writer, x: Value) -> Value:
     else:  # An instance norm must not train as a batch norm.
         w.record(training_mode=False)
     return y
-
-
-# YOLO's blocks
-
-
-@exports(ops.ChannelChunk)
-def _channel_chunk(op: ops.ChannelChunk, w: Writer, x: Value) -> Value:
-    return w.Slice(x, [op.chunk_offset], [op.chunk_offset + op.chunk_c], [1])
-
-
-@exports(ops.ChannelCat)
-def _channel_cat(op: ops.ChannelCat, w: Writer, *xs: Value) -> Value:
-    return w.Concat(*xs, axis=1)
-
-
-@exports(ops.ChannelBiasAdd)
-def _channel_bias_add(op: ops.ChannelBiasAdd, w: Writer, x: Value) -> Value:
-    return x + w.Reshape(w.weight("bias", x), [op.c] + [1] * (len(x.shape) - 2))
-
-
-def _conv_norm(w: Writer, members: Any, x: Value, prefix: str = "") -> Value:
-    x = w.call(members.conv, x, scope=f"{prefix}conv")
-    return w.call(members.bn, x, scope=f"{prefix}bn")
-
-
-@exports(ops.Conv2dBnSilu)
-def _conv_bn_silu(op: ops.Conv2dBnSilu, w: Writer, x: Value) -> Value:
-    return w.call(ops.Silu(), _conv_norm(w, op.members, x))
-
-
-@exports(ops.Attention)
-def _position_attention(op: ops.Attention, w: Writer, x: Value) -> Value:
-    def member(name: str, y: Value) -> Value:
-        return _conv_norm(w, op.members[name], y, f"{name}.")
-
-    sizes = [op.key_dim, op.key_dim, op.c // op.num_heads]
-    heads = w.Reshape(member("qkv", x), [0, op.num_heads, sum(sizes), -1])
-    q, k, v = w.Split(heads, sizes, axis=2, outputs=3)
-    scores = w.Transpose(k, perm=[0, 1, 3, 2]) @ q * op.key_dim**-0.5
-    mixed, v = (w.Reshape(y, w.Shape(x)) for y in (v @ w.Softmax(scores, axis=2), v))
-    return x + member("proj", mixed + member("pe", v))

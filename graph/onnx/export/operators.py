@@ -10,7 +10,6 @@ from ... import ops
 from ...op import Op
 from ...op.fields import bits
 from ...op.values import is_float
-from ...ops.modes import Assign
 from ..schemas import newest_opset
 from .writer import NeedsOpset, Value, Writer, exports, promoted
 
@@ -59,11 +58,6 @@ def _cumulative(op: Op, w: Writer, x: Value, axis: Any = 0) -> Value:
     return as_operator(op, w, x, axis)
 
 
-@exports(ops.Range)
-def _range(op: Op, w: Writer, start: Any, limit: Any, delta: Any = 1) -> Value:
-    return w.Range(start, limit, delta)
-
-
 @exports(ops.Split)
 def _split(op: ops.Split, w: Writer, x: Value, split: Any = None) -> Any:
     if split is None or (not isinstance(split, Value) and not np.size(split)):
@@ -99,12 +93,6 @@ def _gemm(op: ops.Gemm, w: Writer, a: Any, b: Any, c: Any = None) -> Value:
     return y if c is None else y + op.beta * w.like(c, y)
 
 
-@exports(ops.ConstantOfShape)
-def _constant_of_shape(op: ops.ConstantOfShape, w: Writer, shape: Any) -> Value:
-    value = np.array(0 if op.value is None else op.value, op.dtype)
-    return w.ConstantOfShape(shape, value=value.reshape(1))
-
-
 @exports(ops.Softmax, ops.LogSoftmax, ops.Hardmax)
 def _on_axis(op: Any, w: Writer, x: Value) -> Value:
     axis = op.dim if isinstance(op, ops.Softmax) else op.axis
@@ -122,18 +110,6 @@ def _dropout(op: ops.Dropout, w: Writer, x: Value, ratio: Any = None, mode: Any 
     if not isinstance(mode, Value) and mode:
         w.record(training_mode=True)
     return results
-
-
-@exports(ops.StopGradient)
-def _stop_gradient(op: ops.StopGradient, w: Writer, x: Value) -> Value:
-    y = w.Identity(x)
-    w.record(stop_gradient=True)
-    return y
-
-
-@exports(Assign)
-def _assign(op: Assign, w: Writer, x: Value, *buffers_and_values: Value) -> Value:
-    return x
 
 
 @exports(ops.Gather)
@@ -169,11 +145,6 @@ def _group_normalization(op: Op, w: Writer, x: Value, *affine: Any) -> Value:
         return w.Reshape(w.Expand(w.Unsqueeze(vector, [1]), repeats), [-1])
 
     return as_operator(op, w, x, *(for_each_channel(w.like(vector, x)) for vector in affine))
-
-
-@exports(ops.Scatter)
-def _scatter(op: ops.Scatter, w: Writer, *inputs: Any) -> Value:
-    return w.ScatterElements(*inputs, **op.settings())
 
 
 @exports(ops.Upsample)

@@ -1,5 +1,6 @@
 """JAX primitives that let a cuDNN call replace a formula under every transform."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -24,30 +25,18 @@ def library_call(on_cuda: Function, portable: Function, *operands: Array) -> Seq
     return _library_call.bind(*operands, on_cuda=on_cuda, portable=portable)
 
 
-def _lower_portably(
-    context: mlir.LoweringRuleContext,
-    *operands: mlir.ir.Value,
-    on_cuda: Function,
-    portable: Function,
+def _lower(
+    context: mlir.LoweringRuleContext, *operands: mlir.ir.Value, is_cuda: bool, **forms: Function
 ) -> Sequence[mlir.ir.Value]:
-    return mlir.lower_fun(portable)(context, *operands)
-
-
-def _lower_for_cuda(
-    context: mlir.LoweringRuleContext,
-    *operands: mlir.ir.Value,
-    on_cuda: Function,
-    portable: Function,
-) -> Sequence[mlir.ir.Value]:
-    is_export = context.module_context.lowering_parameters.for_export
-    return mlir.lower_fun(portable if is_export else on_cuda)(context, *operands)
+    uses_library = is_cuda and not context.module_context.lowering_parameters.for_export
+    return mlir.lower_fun(forms["on_cuda" if uses_library else "portable"])(context, *operands)
 
 
 _library_call.def_abstract_eval(
     lambda *xs, on_cuda, portable: jax.make_jaxpr(on_cuda)(*xs).out_avals
 )
-mlir.register_lowering(_library_call, _lower_portably)
-mlir.register_lowering(_library_call, _lower_for_cuda, platform="cuda")
+mlir.register_lowering(_library_call, functools.partial(_lower, is_cuda=False))
+mlir.register_lowering(_library_call, functools.partial(_lower, is_cuda=True), platform="cuda")
 
 
 def linear_call(

@@ -38,9 +38,7 @@ class Div(Binary):
     def compute(self, context: Context, *operands: Value) -> Value:
         if any(map(is_float, operands)):
             return super().compute(context, *operands)
-        return fold_elementwise(
-            _truncating_divide, lambda a, b: lax.div(*_promoted(a, b)), *operands
-        )
+        return fold_elementwise(_truncating_divide, _truncating_divide_on_device, *operands)
 
 
 def _truncating_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -53,9 +51,9 @@ def _truncating_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (a - np.fmod(a, b)) // b
 
 
-def _promoted(*operands: Array) -> list[Array]:
-    dtype = jnp.result_type(*operands)
-    return jnp.broadcast_arrays(*(x.astype(dtype) for x in operands))
+def _truncating_divide_on_device(a: Array, b: Array) -> Array:
+    dtype = jnp.result_type(a, b)
+    return lax.div(*jnp.broadcast_arrays(a.astype(dtype), b.astype(dtype)))
 
 
 class Pow(Elementwise, OnnxOp):
@@ -112,44 +110,36 @@ def _maximum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (np.frompyfunc(jax.core.max_dim, 2, 1) if symbolic else np.maximum)(a, b)
 
 
-class ElemMin(Elementwise):
+class _Variadic(Elementwise):
+    def apply(self, x: Array, *others: Array, context: Context) -> Array:
+        return self.compute(context, x, *others)
+
+
+class _Pairwise(Elementwise):
+    def apply(self, x: Array, *others: Array, context: Context) -> Array:
+        return functools.reduce(functools.partial(self.compute, context), others, x)
+
+
+class ElemMin(_Pairwise, onnx_name="Min", function=pallas_ops.minimum):
     """The least of any number of tensors, element by element."""
 
-    onnx_name = "Min"
-    function, on_host = pallas_ops.minimum, staticmethod(_minimum)
-
-    def apply(self, x: Array, *others: Array, context: Context) -> Array:
-        return functools.reduce(functools.partial(self.compute, context), others, x)
+    on_host = staticmethod(_minimum)
 
 
-class ElemMax(Elementwise):
+class ElemMax(_Pairwise, onnx_name="Max", function=pallas_ops.maximum):
     """The greatest of any number of tensors, element by element."""
 
-    onnx_name = "Max"
-    function, on_host = pallas_ops.maximum, staticmethod(_maximum)
-
-    def apply(self, x: Array, *others: Array, context: Context) -> Array:
-        return functools.reduce(functools.partial(self.compute, context), others, x)
+    on_host = staticmethod(_maximum)
 
 
-class ElemSum(Elementwise):
+class ElemSum(_Variadic, onnx_name="Sum", function=pallas_ops.elem_sum):
     """The sum of any number of tensors."""
 
-    onnx_name = "Sum"
-    function, on_host = pallas_ops.elem_sum, staticmethod(lambda *xs: sum(xs))
-
-    def apply(self, x: Array, *others: Array, context: Context) -> Array:
-        return self.compute(context, x, *others)
+    on_host = staticmethod(lambda *xs: sum(xs))
 
 
-class ElemMean(Elementwise):
+class ElemMean(_Variadic, onnx_name="Mean", function=pallas_ops.elem_mean):
     """The mean of any number of tensors."""
-
-    onnx_name = "Mean"
-    function = pallas_ops.elem_mean
-
-    def apply(self, x: Array, *others: Array, context: Context) -> Array:
-        return self.compute(context, x, *others)
 
 
 class Clip(Elementwise, OnnxOp):

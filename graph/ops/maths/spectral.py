@@ -3,7 +3,7 @@
 A signal's last axis has size 1 if it is real, or 2 for the real and imaginary parts.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -117,30 +117,22 @@ class CosineWindow(OnnxOp, abstract=True):
     output_datatype: DType = "float32"
 
     differentiable = False
-
-    def coefficients(self) -> tuple[float, ...]:
-        raise NotImplementedError
+    coefficients: ClassVar[tuple[float, ...]]
 
     def apply(self, size: Static) -> Array:
         count, dtype = _positive(size, "size"), canonical(self.output_datatype)
         period = count if self.periodic or count == 1 else count - 1
         angles = jnp.arange(count, dtype=float) / period * (2 * np.pi)
-        terms = [c * jnp.cos(k * angles) for k, c in enumerate(self.coefficients())]
+        terms = [c * jnp.cos(k * angles) for k, c in enumerate(self.coefficients)]
         return sum(terms[1:], terms[0]).astype(dtype)
 
 
-class HannWindow(CosineWindow):
+class HannWindow(CosineWindow, coefficients=(0.5, -0.5)):
     """The Hann window, `0.5 - 0.5 cos θ`, of `size` points. It is symmetric unless `periodic`."""
 
-    def coefficients(self) -> tuple[float, ...]:
-        return 0.5, -0.5
 
-
-class BlackmanWindow(CosineWindow):
+class BlackmanWindow(CosineWindow, coefficients=(0.42, -0.5, 0.08)):
     """The Blackman window, `0.42 - 0.5 cos θ + 0.08 cos 2θ`, of `size` points, as `HannWindow`."""
-
-    def coefficients(self) -> tuple[float, ...]:
-        return 0.42, -0.5, 0.08
 
 
 class HammingWindow(CosineWindow):
@@ -155,7 +147,8 @@ class HammingWindow(CosineWindow):
             node.attributes.update(alpha=25 / 46, beta=21 / 46)
         return super().from_onnx(node)
 
-    def coefficients(self) -> tuple[float, ...]:
+    @property
+    def coefficients(self) -> tuple[float, ...]:  # type: ignore[override]
         return self.alpha, -self.beta
 
 

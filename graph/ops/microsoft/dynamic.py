@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from ...ir.widths import with_gradient_of
 from ...op import Array, Context, Fixed, Value
 from ..common import widened
 from ..nn.recurrent import Activation, Lstm, States
 from ..quantised.linear import DynamicQuantizeLinear, MatMulInteger, less_zero_point
-from ..quantised.straight_through import with_gradient_of
 from .attention import ProjectedAttention
 from .base import MicrosoftOp, biased, required
 from .norms import EmbedLayerNormalization

@@ -1,6 +1,6 @@
 """What the op classes of `ai.onnx.ml` share: lookups, labels and the transforms of scores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -10,8 +10,6 @@ from jax import lax
 
 from ...op import STRING, Array, OnnxNode, OnnxOp, Op, TensorType, Value, array_module, to_device
 from ..common import widened
-
-DOMAIN = "ai.onnx.ml"
 
 PostTransform = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
 TRANSFORMS: dict[str, Callable[[Array], Array]] = {
@@ -24,7 +22,19 @@ TRANSFORMS: dict[str, Callable[[Array], Array]] = {
 
 
 class MlOp(OnnxOp, abstract=True):
-    onnx_domain = DOMAIN
+    onnx_domain = "ai.onnx.ml"
+    #: ONNX has one attribute for each type of value, where an op has one field.
+    onnx_merges: ClassVar[Mapping[str, tuple[str, str]]] = {}
+
+    @classmethod
+    def from_onnx(cls, node: OnnxNode) -> Op:
+        for field, names in cls.onnx_merges.items():
+            given = [x for name in names if len(x := node.attributes.pop(name, ()))]
+            if len(given) != 1:
+                raise ValueError(f"exactly one of {' and '.join(names)} must be set")
+            dtype = STRING if isinstance(given[0][0], str) else None
+            node.attributes[field] = np.array(given[0], dtype)
+        return super().from_onnx(node)
 
 
 def as_table(values: np.ndarray) -> np.ndarray:
@@ -46,15 +56,6 @@ def find(keys: np.ndarray, x: Value) -> Value:
     slots = xp.maximum(xp.searchsorted(ordered, x, side="right") - 1, 0)
     found = (ordered[slots] == x) | (xp.isnan(ordered[slots]) & xp.isnan(x))
     return xp.where(found, order[slots], -1)
-
-
-def merge_attributes(node: OnnxNode, field: str, *names: str) -> None:
-    """ONNX has one attribute for each type of value, where an op has one field."""
-    given = [node.attributes.pop(name) for name in names if name in node.attributes]
-    given = [value for value in given if len(value)]
-    if len(given) != 1:
-        raise ValueError(f"exactly one of {' and '.join(names)} must be set")
-    node.attributes[field] = np.array(given[0], STRING if isinstance(given[0][0], str) else None)
 
 
 def as_rows(x: Value, features: int | None = None) -> Array:
@@ -81,12 +82,7 @@ class Classifier(MlOp, abstract=True):
 
     labels: np.ndarray
 
-    integer_labels: ClassVar[str] = "classlabels_ints"
-
-    @classmethod
-    def from_onnx(cls, node: OnnxNode) -> Op:
-        merge_attributes(node, "labels", cls.integer_labels, "classlabels_strings")
-        return super().from_onnx(node)
+    onnx_merges: ClassVar = {"labels": ("classlabels_ints", "classlabels_strings")}
 
     @property
     def runs_on_host(self) -> bool:

@@ -11,26 +11,23 @@ from ...op import Array, MaybeStatic, OnnxNode, OnnxOp, Op
 from ...op.limits import MAX_UNROLLED_STEPS, current_budget, require_at_most, require_table_fits
 from ...op.values import STRING, TensorType, Value, array_module, concrete, to_device
 from ..common import widened
-from .base import DOMAIN, TRANSFORMS, as_table, find
+from .base import TRANSFORMS, MlOp, as_table, find
 from .forest import AGGREGATES, MEMBER, Forest, require_lengths
 
 
-class Binarizer(OnnxOp):
+class Binarizer(MlOp):
     """1 where `x` exceeds `threshold`, else 0."""
 
     threshold: float = 0.0
 
-    onnx_domain = DOMAIN
     differentiable = False
 
     def apply(self, x: Array) -> Array:
         return (x > self.threshold).astype(x.dtype)
 
 
-class ArrayFeatureExtractor(OnnxOp):
+class ArrayFeatureExtractor(MlOp):
     """The features `indices` of the last axis. A vector is taken as a batch of one."""
-
-    onnx_domain = DOMAIN
 
     def apply(self, x: MaybeStatic, indices: MaybeStatic) -> Value:
         if x.dtype == STRING or isinstance(indices, np.ndarray):
@@ -43,7 +40,7 @@ class ArrayFeatureExtractor(OnnxOp):
         return xp.take(xp.atleast_2d(to_device(x)), indices.ravel(), axis=-1)
 
 
-class LabelEncoder(OnnxOp):
+class LabelEncoder(MlOp):
     """Replaces each element that is among `keys` by that one of `values`, and others by `default`.
 
     `default` is -1, -0.0 or `"_Unused"` unless given. A NaN key matches every NaN.
@@ -53,7 +50,6 @@ class LabelEncoder(OnnxOp):
     values: np.ndarray
     default: np.ndarray | None = None
 
-    onnx_domain = DOMAIN
     differentiable = False
 
     def validate(self) -> None:
@@ -198,7 +194,7 @@ def _add_at(table: Value, columns: Value, values: Value) -> Value:
     return table
 
 
-class TreeEnsemble(OnnxOp):
+class TreeEnsemble(MlOp):
     """Scores `[N, features]` with decision trees, giving `[N, n_targets]`.
 
     The fields are ONNX's. `nodes_modes` is 0 to 6 for `<=`, `<`, `>=`, `>`, `==`, `!=` and
@@ -222,7 +218,6 @@ class TreeEnsemble(OnnxOp):
     aggregate_function: Literal[0, 1, 2, 3] = 1
     post_transform: Literal[0, 1, 2, 3, 4] = 0
 
-    onnx_domain = DOMAIN
     onnx_renames: ClassVar = {"nodes_hitrates": None}
     differentiable = False
 
@@ -240,7 +235,7 @@ class TreeEnsemble(OnnxOp):
                 raise ValueError(f"{name} has an entry that is out of range.")
         if len(self._sets) != np.count_nonzero(self.nodes_modes == MEMBER):
             raise ValueError("membership_values must have a set for each membership node.")
-        _ = self._forest.depths
+        _ = self._forest
 
     @functools.cached_property
     def _sets(self) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Preparing features: scaling, imputing and encoding."""
 
 import math
-from typing import Literal
+from typing import ClassVar, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,7 @@ from ...op import STRING, Array, OnnxNode, Op, TensorType, Value
 from ...op.values import narrow
 from ..common import is_float, magnitude, widened
 from ..spatial.base import root
-from .base import MlOp, as_table, find, merge_attributes
+from .base import MlOp, as_table, find
 
 
 def _by_feature(name: str, values: tuple[float, ...] | np.ndarray, x: Array) -> Array:
@@ -51,11 +51,14 @@ class Imputer(MlOp):
     imputed: np.ndarray
     replaced: int | float = 0
 
+    onnx_merges: ClassVar = {"imputed": ("imputed_value_floats", "imputed_value_int64s")}
+
     @classmethod
     def from_onnx(cls, node: OnnxNode) -> Op:
-        merge_attributes(node, "imputed", "imputed_value_floats", "imputed_value_int64s")
-        suffix = "float" if node.attributes["imputed"].dtype.kind == "f" else "int64"
-        return cls(node.attributes["imputed"], node.attributes.get(f"replaced_value_{suffix}", 0))
+        given = {x: node.attributes.pop(f"replaced_value_{x}", 0) for x in ("float", "int64")}
+        has_floats = len(node.attributes.get("imputed_value_floats", ()))
+        node.attributes["replaced"] = given["float" if has_floats else "int64"]
+        return super().from_onnx(node)
 
     def apply(self, x: Array) -> Array:
         replaced = narrow(np.asarray(self.replaced)).item()
@@ -89,10 +92,7 @@ class OneHotEncoder(MlOp, differentiable=False):
     categories: np.ndarray
     zeros: bool = True
 
-    @classmethod
-    def from_onnx(cls, node: OnnxNode) -> Op:
-        merge_attributes(node, "categories", "cats_int64s", "cats_strings")
-        return super().from_onnx(node)
+    onnx_merges: ClassVar = {"categories": ("cats_int64s", "cats_strings")}
 
     @property
     def runs_on_host(self) -> bool:

@@ -49,9 +49,9 @@ class Forest:
     sets: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        require_table_fits(
-            len(self.is_leaf) * self.targets, stored=len(self.is_leaf) + len(self.votes[0])
-        )
+        nodes = len(self.is_leaf)
+        require_table_fits(nodes * self.targets, stored=nodes + len(self.votes[0]))
+        _ = self.depths
 
     @functools.cached_property
     def depths(self) -> np.ndarray:

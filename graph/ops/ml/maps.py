@@ -2,17 +2,17 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...op import STRING, Array, OnnxNode, Op, TensorType, Value
+from ...op import STRING, Array, TensorType, Value
 from ...op.limits import require_table_fits
 from ..common import require_positive
 from ..tensor.casts import convert
-from .base import MlOp, as_table, find, merge_attributes
+from .base import MlOp, as_table, find
 
 _CAST_TYPES: dict[str, np.dtype] = {
     "TO_FLOAT": np.dtype("float32"),
@@ -47,10 +47,7 @@ class ZipMap(MlOp):
 
     labels: np.ndarray
 
-    @classmethod
-    def from_onnx(cls, node: OnnxNode) -> Op:
-        merge_attributes(node, "labels", "classlabels_int64s", "classlabels_strings")
-        return super().from_onnx(node)
+    onnx_merges: ClassVar = {"labels": ("classlabels_int64s", "classlabels_strings")}
 
     def apply(self, x: Array) -> Maps:
         if x.ndim not in (1, 2) or x.shape[-1] != len(self.labels):
@@ -78,10 +75,7 @@ class DictVectorizer(MlOp, host=True, differentiable=False):
 
     vocabulary: np.ndarray
 
-    @classmethod
-    def from_onnx(cls, node: OnnxNode) -> Op:
-        merge_attributes(node, "vocabulary", "int64_vocabulary", "string_vocabulary")
-        return super().from_onnx(node)
+    onnx_merges: ClassVar = {"vocabulary": ("int64_vocabulary", "string_vocabulary")}
 
     def apply(self, x: Value) -> np.ndarray:
         keys, values = _entries(x)

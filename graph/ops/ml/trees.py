@@ -65,7 +65,7 @@ class _Trees(MlOp, differentiable=False):
             for nodes in (self.nodes_falsenodeids, self.nodes_truenodeids)
         ]
         missing = self.nodes_missing_value_tracks_true
-        forest = Forest(
+        return Forest(
             roots=np.unique(self.nodes_treeids, return_index=True)[1],
             children=np.stack(children, axis=1),
             features=self.nodes_featureids,
@@ -77,8 +77,6 @@ class _Trees(MlOp, differentiable=False):
             targets=targets,
             aggregate=aggregate,
         )
-        _ = forest.depths
-        return forest
 
 
 class TreeEnsembleRegressor(_Trees):
@@ -113,7 +111,7 @@ class TreeEnsembleClassifier(_Trees, Classifier):
     probability if no vote is negative and the transform is none or the probit, else as a margin.
     """
 
-    integer_labels: ClassVar[str] = "classlabels_int64s"
+    onnx_merges: ClassVar = {"labels": ("classlabels_int64s", "classlabels_strings")}
 
     def validate(self) -> None:
         _ = self._forest

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 
 import pallas_ops
 
-from ...op import Array, Context, Op, PositiveInt, Weight, nested_weights
+from ...op import Array, Context, OnnxValue, OnnxWriter, Op, PositiveInt, Weight, nested_weights
 from ..common import require_float, widened
 from ..maths.matrices import Einsum
 from ..spatial.base import Sizes, along_channels, require_layout
 from ..spatial.convolution import Conv2d, ConvPadding, PaddingMode
+from .activations import Silu
 from .normalisation import BatchNorm2d
 
 
@@ -31,6 +32,9 @@ class ChannelChunk(Op):
         require_layout(x, channels=self.c_total)
         return x[:, self.chunk_offset : self.chunk_offset + self.chunk_c]
 
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        return w.Slice(x, [self.chunk_offset], [self.chunk_offset + self.chunk_c], [1])
+
 
 class ChannelCat(Op):
     """Joins any number of inputs, with `c_total` channels between them, on axis 1."""
@@ -41,6 +45,9 @@ class ChannelCat(Op):
         y = jnp.concatenate(xs, axis=1)
         require_layout(y, channels=self.c_total)
         return y
+
+    def to_onnx(self, w: OnnxWriter, *xs: OnnxValue) -> OnnxValue:
+        return w.Concat(*xs, axis=1)
 
 
 class ChannelBiasAdd(Op):
@@ -56,6 +63,9 @@ class ChannelBiasAdd(Op):
         require_float(x)
         return x + along_channels(context.weight("bias", x.dtype), x)
 
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        return x + w.Reshape(w.weight("bias", x), [self.c] + [1] * (len(x.shape) - 2))
+
 
 class _ConvNorm(Op):
     conv: Conv2d
@@ -66,6 +76,9 @@ class _ConvNorm(Op):
 
     def apply(self, x: Array, *, context: Context) -> Array:
         return context.call(self.bn, context.call(self.conv, x, scope="conv"), scope="bn")
+
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        return w.call(self.bn, w.call(self.conv, x, scope="conv"), scope="bn")
 
 
 class Conv2dBnSilu(Op):
@@ -108,6 +121,9 @@ class Conv2dBnSilu(Op):
         if context.training:
             raise ValueError("is for inference; train the graph as it was before optimise()")
         return context.elementwise(pallas_ops.silu, context.call(self.members, x))
+
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        return w.call(Silu(), w.call(self.members, x))
 
 
 class Attention(Op):
@@ -159,4 +175,15 @@ class Attention(Op):
         weights = jax.nn.softmax(scores * self.key_dim**-0.5).astype(x.dtype)
         mixed = context.call(Einsum("nhdk,nhqk->nhdq"), v, weights)
         mixed, v = (regrouped(y, (self.c,), (height, width)) for y in (mixed, v))
+        return x + member("proj", mixed + member("pe", v))
+
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        def member(name: str, y: OnnxValue) -> OnnxValue:
+            return w.call(self.members[name], y, scope=name)
+
+        sizes = [self.key_dim, self.key_dim, self.c // self.num_heads]
+        heads = w.Reshape(member("qkv", x), [0, self.num_heads, sum(sizes), -1])
+        q, k, v = w.Split(heads, sizes, axis=2, outputs=3)
+        scores = w.Transpose(k, perm=[0, 1, 3, 2]) @ q * self.key_dim**-0.5
+        mixed, v = (w.Reshape(y, w.Shape(x)) for y in (v @ w.Softmax(scores, axis=2), v))
         return x + member("proj", mixed + member("pe", v))

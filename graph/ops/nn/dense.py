@@ -17,12 +17,14 @@ from ...op import (
     MaybeStatic,
     OnnxNode,
     OnnxOp,
+    OnnxValue,
+    OnnxWriter,
     Op,
     PositiveInt,
     Weight,
+    is_static,
     uniform,
 )
-from ...op.values import is_static
 from ..common import require_float
 
 
@@ -49,6 +51,26 @@ class Linear(Op):
             raise ValueError(f"needs a last axis of size {self.in_features}")
         y = jnp.inner(x, context.weight("weight", x.dtype))
         return y + context.weight("bias", x.dtype) if self.bias else y
+
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        y = x @ w.Transpose(w.weight("weight", x))
+        return y + w.weight("bias", x) if self.bias else y
+
+
+class LowRankUpdate(Op):
+    """`y + scale · (x @ a.T) @ b.T`, for `a` `[rank, in]` and `b` `[out, rank]`: see `lora`."""
+
+    scale: float = 1.0
+
+    product_inputs = (1,)
+
+    def apply(self, y: Array, x: Array, a: Array, b: Array) -> Array:
+        reduced = self.scale * jnp.inner(x, a.astype(x.dtype))
+        return y + jnp.inner(reduced, b.astype(x.dtype)).astype(y.dtype)
+
+    def to_onnx(self, w: OnnxWriter, y: OnnxValue, x: OnnxValue, *factors: OnnxValue) -> OnnxValue:
+        a, b = (w.Transpose(w.like(factor, x)) for factor in factors)
+        return y + w.like((x @ a if self.scale == 1 else self.scale * (x @ a)) @ b, y)
 
 
 class Embedding(Op):
@@ -88,6 +110,12 @@ class Embedding(Op):
         is_padding = indices == self.padding_idx % self.num_embeddings
         return jnp.where(is_padding[..., None], jax.lax.stop_gradient(rows), rows)
 
+    def to_onnx(self, w: OnnxWriter, indices: OnnxValue) -> OnnxValue:
+        rows = w.Gather(w.weight("weight"), indices)
+        if self.padding_idx is not None:
+            w.record(padding_idx=self.padding_idx)
+        return rows
+
 
 class Flatten(Op):
     """Merges the axes from `start_dim` to `end_dim`: by default, all but the first."""
@@ -103,6 +131,14 @@ class Flatten(Op):
         if start >= stop:
             raise ValueError("start_dim comes after end_dim")
         return x.reshape(*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:])
+
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
+        if (self.start_dim, self.end_dim) == (1, -1):
+            return w.Flatten(x)
+        stop = self.end_dim + 1 or np.iinfo(np.int64).max
+        merged = w.ReduceProd(w.Shape(x, start=self.start_dim, end=stop))
+        shape = w.Concat(w.Shape(x, end=self.start_dim), merged, w.Shape(x, start=stop), axis=0)
+        return w.Reshape(x, shape, allowzero=True)
 
 
 class OnnxFlatten(Op):

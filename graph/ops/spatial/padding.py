@@ -133,14 +133,11 @@ class _PadLayer(Op):
         _ = self.pads
 
     def apply(self, x: Array) -> Array:
-        return pad_as_layer(x, self.pads, self.mode)
+        return pad_as_layer(x, self.pads, self.mode, getattr(self, "value", 0))
 
 
-class _ConstantPad(_PadLayer):
+class _ConstantPad(_PadLayer, mode="constant"):
     value: float = 0.0
-
-    def apply(self, x: Array) -> Array:
-        return pad_as_layer(x, self.pads, "constant", self.value)
 
 
 class ConstantPad1d(_ConstantPad, rank=1):

@@ -7,7 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...op import Array, DType, OnnxOp, ShapeOnly, Static, Value, array_module, canonical
+from ...op import (
+    Array,
+    DType,
+    OnnxOp,
+    OnnxValue,
+    OnnxWriter,
+    ShapeOnly,
+    Static,
+    Value,
+    array_module,
+    canonical,
+)
 from ...op.limits import current_budget, extent
 from ...op.values import is_string, narrow
 from ..common import integers, is_float, scalar, widened
@@ -41,6 +52,10 @@ class ConstantOfShape(OnnxOp):
             current_budget().spend_on_strings(elements=extent(sizes))
         return fold(lambda xp, value: xp.full(sizes, value), value, size=math.prod(sizes))
 
+    def to_onnx(self, w: OnnxWriter, shape: Any) -> OnnxValue:
+        value = np.array(0 if self.value is None else self.value, self.dtype)
+        return w.ConstantOfShape(shape, value=value.reshape(1))
+
 
 class Range(OnnxOp):
     """`start`, `start + delta` and so on, short of `limit`. Half types count in float32."""
@@ -70,6 +85,9 @@ class Range(OnnxOp):
             return values if values.dtype == object else values.astype(dtype_in(xp, dtype))
 
         return fold(steps, *bounds, size=count)
+
+    def to_onnx(self, w: OnnxWriter, start: Any, limit: Any, delta: Any = 1) -> OnnxValue:
+        return w.Range(start, limit, delta)
 
 
 class EyeLike(OnnxOp):

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from numpy.lib.array_utils import normalize_axis_index
 
-from ...op import Array, MaybeStatic, OnnxOp, Value, array_module, to_device
+from ...op import Array, MaybeStatic, OnnxOp, OnnxValue, OnnxWriter, Value, array_module, to_device
 from ...op.values import is_symbolic
 from ..common import is_float, is_integer, require_shape, widened
 from ..folding import fold
@@ -125,6 +125,9 @@ class ScatterElements(OnnxOp):
 
 class Scatter(ScatterElements):
     """The name of `ScatterElements` before opset 11."""
+
+    def to_onnx(self, w: OnnxWriter, *inputs: Any) -> OnnxValue:
+        return w.ScatterElements(*inputs, **self.settings())
 
 
 class ScatterND(OnnxOp):

@@ -23,46 +23,44 @@ def _symbolic_part(sizes: list[Any]) -> Any:
     return next(filter(jax.export.is_symbolic_dim, sizes), 0)
 
 
-class Identity(OnnxOp):
-    """Its input: a tensor, a sequence or an optional."""
-
+class _Folding(OnnxOp):
     folds = True
+
+
+class Identity(_Folding):
+    """Its input: a tensor, a sequence or an optional."""
 
     def apply(self, x: Value = None) -> Value:
         return x
 
 
-class ShapeOf(OnnxOp):
+class ShapeOf(_Folding):
     """`x.shape[start:end]`, known at trace time."""
 
     start: int = 0
     end: int | None = None
 
     onnx_name = "Shape"
-    folds = True
     differentiable = False
 
     def apply(self, x: ShapeOnly) -> np.ndarray:
         return dimensions(np.shape(x)[self.start : self.end])
 
 
-class SizeOf(OnnxOp):
+class SizeOf(_Folding):
     """The number of elements in `x`, known at trace time."""
 
     onnx_name = "Size"
-    folds = True
     differentiable = False
 
     def apply(self, x: ShapeOnly) -> np.ndarray:
         return dimensions(math.prod(np.shape(x)))
 
 
-class Reshape(OnnxOp):
+class Reshape(_Folding):
     """`x` in another shape. One size may be -1; 0 copies the input's size unless `allowzero`."""
 
     allowzero: bool = False
-
-    folds = True
 
     def apply(self, x: Array, shape: Static) -> Array:
         sizes = integers(shape, "shape")
@@ -78,23 +76,19 @@ class Reshape(OnnxOp):
         return fold(lambda xp, x: xp.reshape(x, sizes), x, size=_symbolic_part(sizes))
 
 
-class Transpose(OnnxOp):
+class Transpose(_Folding):
     """`x` with its axes in the order `perm`; by default, reversed."""
 
     perm: tuple[int, ...] | None = None
-
-    folds = True
 
     def apply(self, x: Array) -> Array:
         return fold(lambda xp, x: xp.transpose(x, self.perm), x)
 
 
-class Squeeze(OnnxOp):
+class Squeeze(_Folding):
     """Removes `axes`, which have size 1; by default, every such axis."""
 
     axes: int | tuple[int, ...] | None = None
-
-    folds = True
 
     def infer(self, x: TensorType, axes: TensorType | None = None) -> Any:
         unknown = not all(isinstance(size, int) for size in x.shape or ())
@@ -109,12 +103,10 @@ class Squeeze(OnnxOp):
         return fold(lambda xp, x: xp.squeeze(x, tuple(chosen)), x)
 
 
-class Unsqueeze(OnnxOp):
+class Unsqueeze(_Folding):
     """Inserts axes of size 1, at the positions `axes` of the result."""
 
     axes: int | tuple[int, ...] | None = None
-
-    folds = True
 
     def apply(self, x: Array, axes: Static | None = None) -> Array:
         chosen = given_axes(self.axes, axes)
@@ -123,18 +115,16 @@ class Unsqueeze(OnnxOp):
         return fold(lambda xp, x: xp.expand_dims(x, tuple(chosen)), x)
 
 
-class Concat(OnnxOp):
+class Concat(_Folding):
     """Joins any number of tensors along `axis`."""
 
     axis: int = 0
-
-    folds = True
 
     def apply(self, x: Array, *others: Array) -> Array:
         return fold(lambda xp, *xs: xp.concatenate(xs, self.axis), x, *others)
 
 
-class Split(CountsOutputs):
+class Split(_Folding, CountsOutputs):
     """Cuts `x` along `axis`: into the sizes `split`, or into `num_outputs` parts.
 
     The parts are equal, except that the last may be smaller.
@@ -142,8 +132,6 @@ class Split(CountsOutputs):
 
     axis: int = 0
     num_outputs: int | None = None
-
-    folds = True
 
     @classmethod
     def from_onnx(cls, node: OnnxNode) -> Op:
@@ -180,10 +168,8 @@ class Split(CountsOutputs):
         return sizes
 
 
-class Slice(OnnxOp):
+class Slice(_Folding):
     """`x[start:end:step]` along each of `axes`; by default, along the first few."""
-
-    folds = True
 
     @classmethod
     def from_onnx(cls, node: OnnxNode) -> Op:
@@ -231,10 +217,8 @@ def _slice(length: Any, start: Any, end: Any, step: int) -> slice:
     return slice(unless_far(start, -direction), unless_far(end, direction), step)
 
 
-class Tile(OnnxOp):
+class Tile(_Folding):
     """Repeats `x` along each axis, as `numpy.tile`."""
-
-    folds = True
 
     def apply(self, x: Array, repeats: Static) -> Array:
         counts = integers(repeats, "repeats")
@@ -247,10 +231,8 @@ class Tile(OnnxOp):
         return fold(lambda xp, x: xp.tile(x, counts), x, size=math.prod(sizes))
 
 
-class Expand(OnnxOp):
+class Expand(_Folding):
     """Broadcasts `x` and `shape` against each other."""
-
-    folds = True
 
     def apply(self, x: Array, shape: Static) -> Array:
         sizes = jnp.broadcast_shapes(np.shape(x), tuple(integers(shape, "shape")))

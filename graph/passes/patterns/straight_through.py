@@ -10,11 +10,11 @@ import jax.numpy as jnp
 
 from ... import ops
 from ...ir import Edge, Graph, Node, Tensor
+from ...ir.widths import with_gradient_of
 from ...op import Array, Context, MaybeStatic, Op, Role, Value, to_device
 from ...op.application import as_tuple
 from ...op.values import is_float
 from ...ops.quantised.linear import without_rounding
-from ...ops.quantised.straight_through import with_gradient_of
 from ..matcher import Is, Match, replaces
 from ..rewriter import Replacement, Rewriter
 
