@@ -17,6 +17,7 @@ from jax import Array, lax
 import pallas_ops as ops
 
 from .core import dispatch
+from .core.operands import is_float
 
 Operand: TypeAlias = Callable[[np.random.Generator], np.ndarray]
 
@@ -211,13 +212,9 @@ CASES = [
 ]
 
 
-def _is_float(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.floating)
-
-
 @jax.jit
 def _largest_error(got: Array, want: Array) -> Array:
-    if not _is_float(want):
+    if not is_float(want.dtype):
         return jnp.where((got == want).all(), 0, jnp.inf)
     info = jnp.finfo(want.dtype)
     got, want = (jnp.atleast_1d(x).astype(jnp.float32) for x in (got, want))
@@ -237,7 +234,7 @@ def largest_error(got: Any, want: Any) -> float:
 
 
 def _cotangent(result: Array) -> Any:
-    if not _is_float(result):
+    if not is_float(result.dtype):
         return np.zeros(result.shape, jax.dtypes.float0)
     return (np.arange(result.size).reshape(result.shape) % 7 / 4 + 0.5).astype(result.dtype)
 
@@ -248,7 +245,7 @@ def _results(case: Case, implementation: ops.Implementation, *operands: Array) -
             return case.function(*operands)
         value, pullback = jax.vjp(case.function, *operands)
         gradients = pullback(jax.tree.map(_cotangent, value))
-    return value, [x for x in gradients if _is_float(x)]
+    return value, [x for x in gradients if is_float(x.dtype)]
 
 
 def _error(case: Case, implementation: ops.Implementation) -> float:

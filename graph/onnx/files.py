@@ -1,6 +1,7 @@
 """Reads a model and its external data, and says what is wrong with a bad file."""
 
 import contextlib
+import copy
 import math
 import os
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from google.protobuf.message import DecodeError
 from .errors import MAX_CONSTANT_BYTES, MAX_SUBGRAPH_DEPTH, OnnxError
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto
+_Body = onnx.GraphProto | onnx.FunctionProto
 
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_ADVICE = "a Git LFS pointer, not the data; fetch it with `git lfs pull`"
@@ -125,10 +127,10 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
         _check_names(graph)
         for tensor in _tensor_protos(graph):
             _check_external_fields(tensor)
-    if any(_has_sparse_tensors(graph) for graph in _graph_protos(proto)):
-        proto = _densified(proto)
-    if any(_holds_map(x.type) for graph in _graph_protos(proto) for x in _value_protos(graph)):
-        proto = _with_map_types_hidden(proto)
+    if any(_has_sparse_tensors(graph) or _maps(graph) for graph in _graph_protos(proto)):
+        proto = copy.deepcopy(proto)
+        _densify(proto)
+        _hide_map_types(proto)
     try:
         model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError) as error:
@@ -159,7 +161,7 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def _graph_protos(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+def _graph_protos(model: onnx.ModelProto) -> Iterator[_Body]:
     """Every graph and function. Depth is checked here, since deserialisation recurses."""
     pending = [(graph, 0) for graph in (model.graph, *model.functions)]
     while pending:
@@ -172,21 +174,21 @@ def _graph_protos(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.Fun
             pending.extend((child, depth + 1) for child in children)
 
 
-def _attribute_protos(graph: onnx.GraphProto | onnx.FunctionProto) -> list[onnx.AttributeProto]:
+def _attribute_protos(graph: _Body) -> list[onnx.AttributeProto]:
     return [attribute for node in graph.node for attribute in node.attribute]
 
 
-def _tensor_protos(graph: onnx.GraphProto | onnx.FunctionProto) -> list[onnx.TensorProto]:
+def _tensor_protos(graph: _Body) -> list[onnx.TensorProto]:
     held = [attribute.t for attribute in _attribute_protos(graph) if attribute.HasField("t")]
     return [*getattr(graph, "initializer", ()), *held]
 
 
-def _value_protos(graph: onnx.GraphProto | onnx.FunctionProto) -> list[onnx.ValueInfoProto]:
+def _value_protos(graph: _Body) -> list[onnx.ValueInfoProto]:
     ends = [*graph.input, *graph.output] if isinstance(graph, onnx.GraphProto) else []
     return [*ends, *graph.value_info]
 
 
-def _check_names(graph: onnx.GraphProto | onnx.FunctionProto) -> None:
+def _check_names(graph: _Body) -> None:
     """Protobuf hands over a name that isn't UTF-8 as bytes."""
     values = _value_protos(graph)
     named: list[Any] = [*values, *_tensor_protos(graph), *_attribute_protos(graph)]
@@ -223,16 +225,14 @@ def _check_has_data(tensor: onnx.TensorProto, name: str | None) -> None:
     raise _Unreadable(f"tensor {name!r} has the shape {tuple(tensor.dims)}, but no data")
 
 
-def _has_sparse_tensors(graph: onnx.GraphProto | onnx.FunctionProto) -> bool:
+def _has_sparse_tensors(graph: _Body) -> bool:
     return bool(getattr(graph, "sparse_initializer", ())) or any(
         attribute.HasField("sparse_tensor") for attribute in _attribute_protos(graph)
     )
 
 
-def _densified(original: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy of the model with ordinary tensors for its sparse ones."""
-    model = onnx.ModelProto()
-    model.CopyFrom(original)
+def _densify(model: onnx.ModelProto) -> None:
+    """Replaces the model's sparse tensors by ordinary ones."""
     budget = MAX_CONSTANT_BYTES
 
     def dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
@@ -257,7 +257,6 @@ def _densified(original: onnx.ModelProto) -> onnx.ModelProto:
             if attribute.HasField("sparse_tensor"):
                 value = dense(attribute.sparse_tensor)
                 attribute.CopyFrom(onnx.helper.make_attribute("value", value))
-    return model
 
 
 def _holds_map(declared: onnx.TypeProto) -> bool:
@@ -267,16 +266,16 @@ def _holds_map(declared: onnx.TypeProto) -> bool:
     return case == "map_type"
 
 
-def _with_map_types_hidden(original: onnx.ModelProto) -> onnx.ModelProto:
+def _maps(graph: _Body) -> list[onnx.ValueInfoProto]:
+    return [value for value in _value_protos(graph) if _holds_map(value.type)]
+
+
+def _hide_map_types(model: onnx.ModelProto) -> None:
     """onnx-ir has no map type, so such a type waits in its value's metadata for `write_model`."""
-    model = onnx.ModelProto()
-    model.CopyFrom(original)
     for graph in _graph_protos(model):
-        for value in _value_protos(graph):
-            if _holds_map(value.type):
-                value.metadata_props.add(key=_MAP_TYPE, value=value.type.SerializeToString().hex())
-                value.ClearField("type")
-    return model
+        for value in _maps(graph):
+            value.metadata_props.add(key=_MAP_TYPE, value=value.type.SerializeToString().hex())
+            value.ClearField("type")
 
 
 def write_model(model: ir.Model, path: Path, external_data: str | None) -> None:

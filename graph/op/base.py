@@ -172,6 +172,8 @@ class Op:
     onnx_since: ClassVar[int] = 1
     #: ONNX attributes whose field is not just their name in snake case; `None` drops one.
     onnx_renames: ClassVar[Mapping[str, str | None]] = {}
+    #: What a loaded node that doesn't set these attributes gets, in place of the fields' defaults.
+    onnx_defaults: ClassVar[Mapping[str, object]] = {}
 
     if TYPE_CHECKING:
         __dataclass_fields__: ClassVar[dict[str, Any]]
@@ -242,7 +244,7 @@ class Op:
         call this. The result may be an op of another class.
         """
         settings = {}
-        for attribute, value in node.attributes.items():
+        for attribute, value in {**cls.onnx_defaults, **node.attributes}.items():
             if (name := cls.onnx_field(attribute)) is None:
                 continue
             if name not in cls.field_types():

@@ -42,7 +42,6 @@ if TYPE_CHECKING:  # The same, for editors and type checkers.
     from .ml.maps import *
     from .ml.support_vectors import *
     from .ml.trees import *
-    from .modes import *
     from .nn.activations import *
     from .nn.blocks import *
     from .nn.dense import *

@@ -8,8 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..op import Array, Value, array_module, canonical, concrete, to_device
+from ..op import Array, OnnxOp, Value, array_module, canonical, concrete, to_device
 from ..op.values import is_string, is_symbolic
+
+
+class FoldingOp(OnnxOp, folds=True, abstract=True):
+    """An ONNX operator that also runs at trace time, usually through `fold`."""
 
 
 def dtype_of(value: Value) -> np.dtype:

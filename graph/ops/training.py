@@ -1,4 +1,4 @@
-"""Training inside a graph: one step of an optimiser, and taking or stopping a gradient."""
+"""Training inside a graph: optimisers, gradients, and what loaders record for `training=`."""
 
 from typing import Any, ClassVar, Literal
 
@@ -6,7 +6,18 @@ import jax
 import jax.numpy as jnp
 
 from ..ir import Graph
-from ..op import Array, Context, OnnxOp, OnnxValue, OnnxWriter, Op, Value, to_device
+from ..op import (
+    Array,
+    Context,
+    MaybeStatic,
+    OnnxOp,
+    OnnxValue,
+    OnnxWriter,
+    Op,
+    Statistic,
+    Value,
+    to_device,
+)
 
 _DOMAIN = "ai.onnx.preview.training"
 
@@ -119,3 +130,20 @@ class Gradient(OnnxOp):
             return to_device(y).sum()
 
         return jax.grad(total)(inputs[:split])
+
+
+class ByMode(Op):
+    """One of its inputs, as the model's `training` says. The compiler drops the other."""
+
+    def apply(self, evaluation: MaybeStatic, training: MaybeStatic, *, context: Context) -> Value:
+        return training if context.training else evaluation
+
+
+class Assign(Op):
+    """Returns `x` and updates `state`. The other inputs are buffers, then their next values."""
+
+    def apply(self, x: MaybeStatic, *buffers_and_values: Statistic) -> tuple[Value, ...]:
+        return x, *buffers_and_values[len(buffers_and_values) // 2 :]
+
+    def to_onnx(self, w: OnnxWriter, x: OnnxValue, *buffers_and_values: OnnxValue) -> OnnxValue:
+        return x

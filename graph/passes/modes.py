@@ -8,20 +8,19 @@ from .. import ops
 from ..ir import Edge, Graph, Node, Tensor
 from ..ir.analysis import all_nodes, live_nodes
 from ..op.application import as_tuple
-from ..ops.modes import ByMode
 from .rewriter import Replacement, Rewriter, rewrite
 
 
 def depends_on_mode(graph: Graph) -> bool:
     """Whether `in_mode` gives two different graphs."""
-    return any(isinstance(node.op, ByMode) or _follows(node) for node in all_nodes(graph))
+    return any(isinstance(node.op, ops.ByMode) or _follows(node) for node in all_nodes(graph))
 
 
 def in_mode(graph: Graph, *, training: bool) -> Graph:
     """`graph` for one value of `training`, so that the other mode's nodes hide no pattern."""
 
     def choose(rewriter: Rewriter, node: Node) -> Replacement | None:
-        if isinstance(node.op, ByMode):
+        if isinstance(node.op, ops.ByMode):
             chosen = [*filter(None, node.inputs)][training]
             return lambda: rewriter.value(chosen)
         if isinstance(node.op, ops.Dropout) and _follows(node):
@@ -60,7 +59,7 @@ def merge_modes(evaluation: Graph, training: Graph) -> Graph:
         if x is None or y is None or x.edge == y.edge:
             return x
         if (x.edge, y.edge) not in choices:
-            choices[x.edge, y.edge] = first.add(ByMode(), f"{x.name}.by_mode", x, y)
+            choices[x.edge, y.edge] = first.add(ops.ByMode(), f"{x.name}.by_mode", x, y)
         return choices[x.edge, y.edge]
 
     unshared: set[int] = set()

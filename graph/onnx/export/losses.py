@@ -56,9 +56,8 @@ def _cross_entropy(
         labels = w.Where(dropped, 0, w.cast(labels, np.int64))
         rows = w.Squeeze(_at_labels(w, losses, w.Unsqueeze(labels, [-1])), [-1])
         if class_weights is not None:
-            counts = weights * w.Reshape(
-                _at_labels(w, class_weights, w.Reshape(labels, [-1])), shape
-            )
+            of_labels = _at_labels(w, class_weights, w.Reshape(labels, [-1]))
+            counts = weights * w.Reshape(of_labels, shape)
     if op.label_smoothing:
         uniform = _row_sums(w, w.Where(absent, 0, losses)) / _row_sums(w, w.like(~absent, losses))
         rows = (1 - op.label_smoothing) * rows + op.label_smoothing * uniform
@@ -66,13 +65,6 @@ def _cross_entropy(
         rows += op.z_loss * w.Pow(w.ReduceLogSumExp(logits, [-1], keepdims=False), 2.0)
     rows = w.Where(dropped, 0, weights * rows)
     return _reduced(op, w, rows, counts, denominator)
-
-
-@exports(ops.LinearCrossEntropy)
-def _linear_cross_entropy(
-    op: Any, w: Writer, hidden: Value, weight: Any, labels: Any, bias: Any = None, *options: Any
-) -> Value:
-    return _cross_entropy(op, w, _head(w, hidden, weight, bias), labels, *options)
 
 
 @exports(ops.LogProbs)
@@ -83,9 +75,8 @@ def _log_probs(
     labels = w.cast(labels, np.int64)
     # One label a row, or several.
     columns = w.Reshape(labels, w.Concat(w.Shape(logs, end=-1), [-1], axis=0))
-    kept = (
-        w.Equal(columns, columns) if op.ignore_index is None else ~w.Equal(columns, op.ignore_index)
-    )
+    ignored = op.ignore_index
+    kept = w.Equal(columns, columns) if ignored is None else ~w.Equal(columns, ignored)
     kept = kept if mask is None else kept & w.Unsqueeze(w.cast(mask, bool), [-1])
     chosen = w.Where(kept, _at_labels(w, logs, columns), 0)
     chosen = w.Reshape(chosen, w.Shape(labels))
@@ -95,11 +86,12 @@ def _log_probs(
     return chosen, w.Where(any_kept, -_expectation(w, logs, logs), 0)
 
 
-@exports(ops.LinearLogProbs)
-def _linear_log_probs(
+@exports(ops.LinearCrossEntropy, ops.LinearLogProbs)
+def _after_head(
     op: Any, w: Writer, hidden: Value, weight: Any, labels: Any, bias: Any = None, *options: Any
 ) -> Any:
-    return _log_probs(op, w, _head(w, hidden, weight, bias), labels, *options)
+    rule = _log_probs if isinstance(op, ops.LinearLogProbs) else _cross_entropy
+    return rule(op, w, _head(w, hidden, weight, bias), labels, *options)
 
 
 @exports(ops.DistillationLoss)
@@ -155,16 +147,13 @@ def _head(w: Writer, hidden: Value, weight: Any, bias: Any) -> Value:
 
 
 def _in_window(w: Writer, weights: Value, start: Value | None, end: Value | None) -> Value:
+    sides = (start, w.Less), (end, w.GreaterOrEqual)
+    bounds = [(w.Unsqueeze(x, [-1]), is_outside) for x, is_outside in sides if x is not None]
     given = weights
-    for bound, is_outside in ((start, w.Less), (end, w.GreaterOrEqual)):
-        if bound is not None:
-            positions = w.Range(0, w.size(weights, -1), 1)
-            weights = w.Where(is_outside(positions, w.Unsqueeze(bound, [-1])), 0, weights)
-    for bound in start, end:
-        if bound is not None:
-            weights = w.Where(
-                (w.Unsqueeze(bound, [-1]) < 0) & ~w.Equal(given, 0), math.nan, weights
-            )
+    for bound, is_outside in bounds:
+        weights = w.Where(is_outside(w.Range(0, w.size(given, -1), 1), bound), 0, weights)
+    for bound, _ in bounds:
+        weights = w.Where((bound < 0) & ~w.Equal(given, 0), math.nan, weights)
     return weights
 
 

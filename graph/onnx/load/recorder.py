@@ -14,7 +14,6 @@ from ...ir import Edge, Graph, Node, Tensor
 from ...ir.ordering import sort_topologically
 from ...op import OnnxNode, Weight
 from ...op.application import as_tuple
-from ...ops.modes import ByMode
 from ..errors import MAX_CONSTANT_BYTES, MAX_SUBGRAPH_DEPTH, Unsupported
 from ..files import to_array
 from ..functions import subgraphs
@@ -192,7 +191,7 @@ class Recorder:
             self.stored.setdefault(node.outputs[0], recorded)
         if self.follow_training and (mask := self.provenance.dropout_mask(node)) is not None:
             kept = [plain.inputs[1 - mask], recorded]
-            recorded = scope.graph.add_node(ByMode(), kept, name=name, num_outputs=1)
+            recorded = scope.graph.add_node(ops.ByMode(), kept, name=name, num_outputs=1)
         return as_tuple(recorded)
 
     def _limit_constants(self, inputs: Sequence[Tensor | None], results: Sequence[Tensor]) -> None:

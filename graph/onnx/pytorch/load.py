@@ -15,7 +15,6 @@ from ... import ops
 from ...ir import Edge, Graph, Tensor
 from ...op import Tie, Weight
 from ...op.application import as_tuple
-from ...ops.modes import Assign
 from ...passes.modes import merge_modes
 from .. import records
 from ..errors import OnnxError
@@ -138,6 +137,6 @@ def _load(
     updates = [*(parameters[name] for name in trace.updated), *results[count:]]
     for name, result in zip(trace.output_names, results, strict=False):
         if updates:  # On each output, so that they stay if a user keeps only one.
-            result = graph.add_node(Assign(), [result, *updates], name=name, num_outputs=1)
+            result = graph.add_node(ops.Assign(), [result, *updates], name=name, num_outputs=1)
         graph.output(result, names=[name])
     return graph

@@ -1,11 +1,11 @@
 """The softmax attention ops."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax.numpy as jnp
 
 from ...ir import Graph
-from ...op import Array, Context, DType, OnnxNode, OnnxOp, Op, Value, canonical, to_device
+from ...op import Array, Context, DType, OnnxOp, Value, canonical, to_device
 from ..common import CountsOutputs, first, is_integer, widened
 from .dispatch import attention
 from .heads import check_heads, join_heads, split_heads
@@ -46,12 +46,8 @@ class MultiHeadAttention(CountsOutputs):
     onnx_mask: bool = False
 
     onnx_name = "Attention"
+    onnx_defaults: ClassVar = {"onnx_mask": True}
     product_inputs = (0, 1, 2, 4, 5)
-
-    @classmethod
-    def from_onnx(cls, node: OnnxNode) -> Op:
-        node.attributes["onnx_mask"] = True
-        return super().from_onnx(node)
 
     def validate(self) -> None:
         if min(self.left_window_size, self.right_window_size) < -1:

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ...op import Array, OnnxOp, Static, Value
 from ..common import given_axes, is_float, keeping_nan, magnitude, scalar, widened
-from ..folding import fold
+from ..folding import FoldingOp, fold
 
 Axes = tuple[int, ...]
 
@@ -27,14 +27,12 @@ def _accumulate(function: Callable[[Any, Value], Value], x: Value) -> Value:
     return fold(run, x)
 
 
-class Reduce(OnnxOp, abstract=True):
+class Reduce(FoldingOp, abstract=True):
     """A reduction over `axes`, which are a field in old opsets and an input in new ones."""
 
     axes: int | tuple[int, ...] | None = None
     keepdims: bool = True
     noop_with_empty_axes: bool = False
-
-    folds = True
 
     def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
         raise NotImplementedError
@@ -149,13 +147,12 @@ class ReduceLogSumExp(Reduce):
         return jax.nn.logsumexp(widened(x), axes)
 
 
-class Cumulative(OnnxOp, abstract=True):
+class Cumulative(FoldingOp, abstract=True):
     """A running reduction along an axis."""
 
     exclusive: bool = False
     reverse: bool = False
 
-    folds = True
     function: ClassVar[str]
     identity: ClassVar[int]
 

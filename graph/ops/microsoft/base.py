@@ -28,10 +28,7 @@ class MicrosoftOp(OnnxOp, abstract=True):
         for position, name in cls.unsupported_inputs.items():
             if position < len(node.inputs) and node.inputs[position] is not None:
                 raise ValueError(f"the input {name} is not supported")
-        kept = [x for i, x in enumerate(node.inputs) if i not in cls.unsupported_inputs]
-        while len(kept) > cls.schema().required and kept[-1] is None:
-            kept.pop()
-        node.inputs = kept
+        node.inputs = [x for i, x in enumerate(node.inputs) if i not in cls.unsupported_inputs]
         if node.num_outputs > cls.max_outputs:
             raise ValueError(f"it has {node.num_outputs} outputs; {cls.max_outputs} are supported")
         if "num_outputs" in cls.field_types():

@@ -6,24 +6,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...op import Array, DType, PositiveInt, Value, canonical
+from ...op import Array, PositiveInt, Value, canonical
 from ..common import first, require_shape, widened
 from ..nn.normalisation import GroupNormalization, LayerNormalization, RMSNormalization, inverse_rms
 from .base import MicrosoftOp, biased, in_layout, required
 
 
-class SimplifiedLayerNormalization(MicrosoftOp, onnx_domain="", max_outputs=2):
+class SimplifiedLayerNormalization(MicrosoftOp, RMSNormalization, onnx_domain="", max_outputs=2):
     """`RMSNormalization`, as onnxruntime writes it. The second output is `1 / rms`."""
 
-    axis: int = -1
-    epsilon: float = 1e-5
-    stash_type: DType = "float32"
     num_outputs: int = 1
 
     def apply(self, x: Array, scale: Array) -> Value:
-        y = RMSNormalization(self.axis, self.epsilon).apply(x, scale)
         inverse = inverse_rms(x, self.axis, self.epsilon).astype(canonical(self.stash_type))
-        return first((y, inverse), self.num_outputs)
+        return first((super().apply(x, scale), inverse), self.num_outputs)
 
 
 class _SkipNorm(MicrosoftOp, max_outputs=4):

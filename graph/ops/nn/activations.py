@@ -8,24 +8,20 @@ import jax.numpy as jnp
 
 import pallas_ops
 
-from ...op import Array, Context, OnnxNode, OnnxOp, OnnxValue, OnnxWriter, Op
+from ...op import Array, Context, OnnxOp, OnnxValue, OnnxWriter, Op
 from ..elementwise import Elementwise
 
 
-class Relu(Elementwise, OnnxOp):
+class _InPlace(Elementwise):
+    inplace: bool = False
+
+
+class Relu(_InPlace, OnnxOp, function=pallas_ops.relu):
     """`max(x, 0)`."""
 
-    inplace: bool = False
 
-    function = pallas_ops.relu
-
-
-class Relu6(Elementwise):
+class Relu6(_InPlace, function=pallas_ops.relu6):
     """`x` clipped to `[0, 6]`."""
-
-    inplace: bool = False
-
-    function = pallas_ops.relu6
 
     def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
         return w.Clip(x, 0, 6)
@@ -89,34 +85,24 @@ class Hardtanh(Elementwise):
         return w.Clip(x, self.min_val, self.max_val)
 
 
-class Hardsigmoid(Elementwise):
+class Hardsigmoid(_InPlace):
     """`alpha · x + beta` clipped to `[0, 1]`. The default slope is PyTorch's; ONNX's is 0.2."""
 
-    inplace: bool = False
     _: dataclasses.KW_ONLY
     alpha: float = 1 / 6
     beta: float = 0.5
 
     onnx_name = "HardSigmoid"
+    onnx_defaults: ClassVar = {"alpha": 0.2}
 
     def formula(self, x: Array) -> Array:
         if self == Hardsigmoid(self.inplace):  # Its kinks are at exactly ±3.
             return pallas_ops.hardsigmoid(x, implementation="reference")
         return pallas_ops.hardtanh(self.alpha * x + self.beta, 0, 1, implementation="reference")
 
-    @classmethod
-    def from_onnx(cls, node: OnnxNode) -> Op:
-        node.attributes.setdefault("alpha", 0.2)
-        return super().from_onnx(node)
 
-
-class Hardswish(Elementwise):
+class Hardswish(_InPlace, function=pallas_ops.hardswish, onnx_name="HardSwish"):
     """`x · hardsigmoid(x)`."""
-
-    inplace: bool = False
-
-    function = pallas_ops.hardswish
-    onnx_name = "HardSwish"
 
 
 class Hardshrink(Elementwise):
@@ -161,10 +147,9 @@ class Elu(Elementwise, OnnxOp):
     function = pallas_ops.elu
 
 
-class Selu(Elementwise, OnnxOp):
+class Selu(_InPlace, OnnxOp):
     """`gamma · elu(x, alpha)`."""
 
-    inplace: bool = False
     _: dataclasses.KW_ONLY
     alpha: float = 1.6732632423543772
     gamma: float = 1.0507009873554805
@@ -193,12 +178,8 @@ class Gelu(Elementwise, OnnxOp):
         return w.Gelu(x, approximate="tanh" if self.approximate in (True, "tanh") else "none")
 
 
-class Mish(Elementwise, OnnxOp):
+class Mish(_InPlace, OnnxOp, function=pallas_ops.mish):
     """`x · tanh(softplus(x))`."""
-
-    inplace: bool = False
-
-    function = pallas_ops.mish
 
 
 class Sigmoid(Elementwise, OnnxOp, function=pallas_ops.sigmoid):
@@ -212,12 +193,8 @@ class Logsigmoid(Elementwise, function=pallas_ops.logsigmoid):
         return -w.Softplus(-x)
 
 
-class Silu(Elementwise):
+class Silu(_InPlace, function=pallas_ops.silu):
     """`x · sigmoid(x)`."""
-
-    inplace: bool = False
-
-    function = pallas_ops.silu
 
     def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
         return x * w.Sigmoid(x)
@@ -257,11 +234,7 @@ class Softplus(Elementwise, OnnxOp):
     threshold: float = 20.0
 
     function = pallas_ops.softplus
-
-    @classmethod
-    def from_onnx(cls, node: OnnxNode) -> Op:
-        node.attributes["threshold"] = math.inf
-        return super().from_onnx(node)
+    onnx_defaults: ClassVar = {"threshold": math.inf}
 
     def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
         scaled = x if self.beta == 1 else self.beta * x

@@ -16,6 +16,7 @@ from ..maths.division import exact_quotient
 from ..tensor.casts import convert
 
 _ROUNDS = contextvars.ContextVar("rounds", default=True)
+rounds = _ROUNDS.get
 
 
 @contextlib.contextmanager
@@ -26,10 +27,6 @@ def without_rounding() -> Iterator[None]:
         yield
     finally:
         _ROUNDS.reset(token)
-
-
-def rounds() -> bool:
-    return _ROUNDS.get()
 
 
 def less_zero_point(codes: Array, zero_point: Array | None) -> Array:

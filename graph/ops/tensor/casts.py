@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...op import STRING, Array, DType, OnnxOp, ShapeOnly, TensorType, Value, canonical, concrete
+from ...op import STRING, Array, DType, ShapeOnly, TensorType, Value, canonical, concrete
 from ...op.limits import current_budget
 from ...op.values import is_string, is_symbolic
 from ..common import is_float, widened
-from ..folding import dtype_in, dtype_of, fold
+from ..folding import FoldingOp, dtype_in, dtype_of, fold
 
 RoundMode = Literal["up", "down", "nearest"]
 
@@ -98,7 +98,7 @@ def _with_strings(x: TensorType, to: np.dtype | None) -> Any:
     return TensorType(x.shape, to if to == STRING else canonical(to))
 
 
-class Cast(OnnxOp):
+class Cast(FoldingOp):
     """`x` as dtype `to`, which may be a float8, 4-bit or 2-bit type, or `"string"`.
 
     With `saturate`, what is too large for a float8 type becomes its largest value. `round_mode` is
@@ -109,7 +109,7 @@ class Cast(OnnxOp):
     saturate: bool = True
     round_mode: RoundMode = "up"
 
-    elementwise = folds = True
+    elementwise = True
 
     def infer(self, x: TensorType) -> Any:
         return _with_strings(x, self.to)
@@ -118,13 +118,11 @@ class Cast(OnnxOp):
         return convert(x, self.to, self.saturate, self.round_mode)
 
 
-class CastLike(OnnxOp):
+class CastLike(FoldingOp):
     """`Cast` to the dtype of `target`."""
 
     saturate: bool = True
     round_mode: RoundMode = "up"
-
-    folds = True
 
     def infer(self, x: TensorType, target: TensorType) -> Any:
         return _with_strings(x, target.dtype)
@@ -133,12 +131,12 @@ class CastLike(OnnxOp):
         return convert(x, dtype_of(target), self.saturate, self.round_mode)
 
 
-class BitCast(OnnxOp):
+class BitCast(FoldingOp):
     """The bits of `x`, read as dtype `to` of the same width."""
 
     to: DType
 
-    elementwise = folds = True
+    elementwise = True
     differentiable = False
 
     def apply(self, x: Array) -> Array:

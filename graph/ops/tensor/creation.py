@@ -22,16 +22,15 @@ from ...op import (
 from ...op.limits import current_budget, extent
 from ...op.values import is_string, narrow
 from ..common import integers, is_float, scalar, widened
-from ..folding import dtype_in, dtype_of, fold
+from ..folding import FoldingOp, dtype_in, dtype_of, fold
 
 
-class ConstantOfShape(OnnxOp):
+class ConstantOfShape(FoldingOp):
     """A tensor of the given shape, filled with `value`. `dtype` is by default that of `value`."""
 
     value: np.ndarray | None = None
     dtype: DType | None = None
 
-    folds = True
     differentiable = False
 
     def __post_init__(self) -> None:
@@ -57,11 +56,10 @@ class ConstantOfShape(OnnxOp):
         return w.ConstantOfShape(shape, value=value.reshape(1))
 
 
-class Range(OnnxOp):
+class Range(FoldingOp):
     """`start`, `start + delta` and so on, short of `limit`. Half types count in float32."""
 
     onnx_renames: ClassVar = {"stash_type": None}
-    folds = True
     differentiable = False
 
     def apply(self, start: Static, limit: Static, delta: Static | None = None) -> Array:
@@ -109,12 +107,10 @@ def _diagonals(xp: Any, x: Value) -> Value:
     return xp.arange(x.shape[-1]) - xp.arange(x.shape[-2])[:, None]
 
 
-class Trilu(OnnxOp):
+class Trilu(FoldingOp):
     """The upper or lower triangle of each matrix, from diagonal `k` on, and zeros elsewhere."""
 
     upper: bool = True
-
-    folds = True
 
     def apply(self, x: Array, k: Array | None = None) -> Array:
         if np.ndim(x) < 2:

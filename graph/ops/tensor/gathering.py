@@ -16,7 +16,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from ...op import Array, MaybeStatic, OnnxOp, OnnxValue, OnnxWriter, Value, array_module, to_device
 from ...op.values import is_symbolic
 from ..common import is_float, is_integer, require_shape, widened
-from ..folding import fold
+from ..folding import FoldingOp, fold
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 Indices = tuple[Any, ...]
@@ -63,7 +63,7 @@ def _read(xp: Any, data: Value, *index: Value) -> Value:
     return data[index] if xp is np else data.at[index].get(mode="fill")
 
 
-class Gather(OnnxOp):
+class Gather(FoldingOp):
     """The slices of `data` along `axis` that `indices` names, as `numpy.take`.
 
     The slice at `padding_idx` gets no gradient, as in an embedding.
@@ -71,8 +71,6 @@ class Gather(OnnxOp):
 
     axis: int = 0
     padding_idx: int | None = None
-
-    folds = True
 
     def apply(self, data: Array, indices: MaybeStatic) -> Array:
         axis = normalize_axis_index(self.axis, np.ndim(data))
@@ -87,35 +85,29 @@ class Gather(OnnxOp):
         return jnp.where(jnp.broadcast_to(is_padding, taken.shape), lax.stop_gradient(taken), taken)
 
 
-class GatherElements(OnnxOp):
+class GatherElements(FoldingOp):
     """For each of `indices`, the element of `data` at that place along `axis`: `torch.gather`."""
 
     axis: int = 0
-
-    folds = True
 
     def apply(self, data: Array, indices: MaybeStatic) -> Array:
         return fold(_read, data, *_element_index(data, indices, self.axis))
 
 
-class GatherND(OnnxOp):
+class GatherND(FoldingOp):
     """The slices of `data` that the tuples along the last axis of `indices` name."""
 
     batch_dims: int = 0
-
-    folds = True
 
     def apply(self, data: Array, indices: MaybeStatic) -> Array:
         return fold(_read, data, *_tuple_index(data, indices, self.batch_dims))
 
 
-class ScatterElements(OnnxOp):
+class ScatterElements(FoldingOp):
     """`data` with `updates` written where `GatherElements` would read, or combined with it."""
 
     axis: int = 0
     reduction: Reduction = "none"
-
-    folds = True
 
     def apply(self, data: Array, indices: MaybeStatic, updates: Array) -> Array:
         index = _element_index(data, indices, self.axis)
@@ -130,12 +122,10 @@ class Scatter(ScatterElements):
         return w.ScatterElements(*inputs, **self.settings())
 
 
-class ScatterND(OnnxOp):
+class ScatterND(FoldingOp):
     """`data` with `updates` written where `GatherND` would read, or combined with it."""
 
     reduction: Reduction = "none"
-
-    folds = True
 
     def apply(self, data: Array, indices: MaybeStatic, updates: Array) -> Array:
         index = _tuple_index(data, indices)

@@ -17,17 +17,16 @@ from numpy.lib.array_utils import normalize_axis_index
 from ...op import Array, MaybeStatic, OnnxNode, OnnxOp, Op, Static
 from ...op.values import TensorType, Value, canonical, concrete
 from ..common import is_float, position_of, scalar
-from ..folding import fold
+from ..folding import FoldingOp, fold
 
 
-class ArgExtreme(OnnxOp, abstract=True):
+class ArgExtreme(FoldingOp, abstract=True):
     """The index of an extreme along `axis`: the first on a tie, or the last."""
 
     axis: int = 0
     keepdims: bool = True
     select_last_index: bool = False
 
-    folds = True
     differentiable = False
     extreme: ClassVar[Literal["max", "min"]]
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ...op import Array, OnnxNode, OnnxOp, Op, ShapeOnly, Static, TensorType, Value
+from ...op import Array, OnnxNode, Op, ShapeOnly, Static, TensorType, Value
 from ...op.limits import MAX_SEQUENCE_LENGTH, require_at_most, require_shape_fits
 from ..common import CountsOutputs, given_axes, integers, require_positive
-from ..folding import dimensions, fold
+from ..folding import FoldingOp, dimensions, fold
 
 # Exporters write "to the end" as the largest int32 or int64.
 _FAR = 2**31 - 1
@@ -23,18 +23,14 @@ def _symbolic_part(sizes: list[Any]) -> Any:
     return next(filter(jax.export.is_symbolic_dim, sizes), 0)
 
 
-class _Folding(OnnxOp):
-    folds = True
-
-
-class Identity(_Folding):
+class Identity(FoldingOp):
     """Its input: a tensor, a sequence or an optional."""
 
     def apply(self, x: Value = None) -> Value:
         return x
 
 
-class ShapeOf(_Folding):
+class ShapeOf(FoldingOp):
     """`x.shape[start:end]`, known at trace time."""
 
     start: int = 0
@@ -47,7 +43,7 @@ class ShapeOf(_Folding):
         return dimensions(np.shape(x)[self.start : self.end])
 
 
-class SizeOf(_Folding):
+class SizeOf(FoldingOp):
     """The number of elements in `x`, known at trace time."""
 
     onnx_name = "Size"
@@ -57,7 +53,7 @@ class SizeOf(_Folding):
         return dimensions(math.prod(np.shape(x)))
 
 
-class Reshape(_Folding):
+class Reshape(FoldingOp):
     """`x` in another shape. One size may be -1; 0 copies the input's size unless `allowzero`."""
 
     allowzero: bool = False
@@ -76,7 +72,7 @@ class Reshape(_Folding):
         return fold(lambda xp, x: xp.reshape(x, sizes), x, size=_symbolic_part(sizes))
 
 
-class Transpose(_Folding):
+class Transpose(FoldingOp):
     """`x` with its axes in the order `perm`; by default, reversed."""
 
     perm: tuple[int, ...] | None = None
@@ -85,7 +81,7 @@ class Transpose(_Folding):
         return fold(lambda xp, x: xp.transpose(x, self.perm), x)
 
 
-class Squeeze(_Folding):
+class Squeeze(FoldingOp):
     """Removes `axes`, which have size 1; by default, every such axis."""
 
     axes: int | tuple[int, ...] | None = None
@@ -103,7 +99,7 @@ class Squeeze(_Folding):
         return fold(lambda xp, x: xp.squeeze(x, tuple(chosen)), x)
 
 
-class Unsqueeze(_Folding):
+class Unsqueeze(FoldingOp):
     """Inserts axes of size 1, at the positions `axes` of the result."""
 
     axes: int | tuple[int, ...] | None = None
@@ -115,7 +111,7 @@ class Unsqueeze(_Folding):
         return fold(lambda xp, x: xp.expand_dims(x, tuple(chosen)), x)
 
 
-class Concat(_Folding):
+class Concat(FoldingOp):
     """Joins any number of tensors along `axis`."""
 
     axis: int = 0
@@ -124,7 +120,7 @@ class Concat(_Folding):
         return fold(lambda xp, *xs: xp.concatenate(xs, self.axis), x, *others)
 
 
-class Split(_Folding, CountsOutputs):
+class Split(FoldingOp, CountsOutputs):
     """Cuts `x` along `axis`: into the sizes `split`, or into `num_outputs` parts.
 
     The parts are equal, except that the last may be smaller.
@@ -168,7 +164,7 @@ class Split(_Folding, CountsOutputs):
         return sizes
 
 
-class Slice(_Folding):
+class Slice(FoldingOp):
     """`x[start:end:step]` along each of `axes`; by default, along the first few."""
 
     @classmethod
@@ -217,7 +213,7 @@ def _slice(length: Any, start: Any, end: Any, step: int) -> slice:
     return slice(unless_far(start, -direction), unless_far(end, direction), step)
 
 
-class Tile(_Folding):
+class Tile(FoldingOp):
     """Repeats `x` along each axis, as `numpy.tile`."""
 
     def apply(self, x: Array, repeats: Static) -> Array:
@@ -231,7 +227,7 @@ class Tile(_Folding):
         return fold(lambda xp, x: xp.tile(x, counts), x, size=math.prod(sizes))
 
 
-class Expand(_Folding):
+class Expand(FoldingOp):
     """Broadcasts `x` and `shape` against each other."""
 
     def apply(self, x: Array, shape: Static) -> Array:
