@@ -71,7 +71,8 @@ def stored_tensors(model: ir.Model) -> dict[str, Stored]:
     initializers = (
         (value, value.const_value) for g in model.graphs() for value in g.initializers.values()
     )
-    constants = ((node.outputs[0], _floats_of(node)) for node in _constant_nodes(model))
+    nodes = (x for x in model.graph.all_nodes() if x.op_identifier() == ("", "Constant", ""))
+    constants = ((node.outputs[0], x) for node in nodes if (x := _floats_of(node)) is not None)
     stored: dict[str, Stored] = {}
     for value, tensor in itertools.chain(initializers, constants):
         if tensor is not None and value.name:
@@ -81,14 +82,9 @@ def stored_tensors(model: ir.Model) -> dict[str, Stored]:
     return stored
 
 
-def _constant_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    for node in model.graph.all_nodes():
-        counts = len(node.inputs), len(node.outputs), len(node.attributes)
-        if node.op_identifier() == ("", "Constant", "") and counts == (0, 1, 1):
-            yield node
-
-
 def _floats_of(constant: ir.Node) -> ir.TensorProtocol | None:
+    if (len(constant.inputs), len(constant.outputs), len(constant.attributes)) != (0, 1, 1):
+        return None
     (attribute,) = constant.attributes.values()
     if attribute.is_ref():
         return None

@@ -116,7 +116,7 @@ class OnnxNode:
             self.inputs[position] = np.asarray(self.attributes.pop(name), dtype)
 
 
-#: Every class that has an `onnx_name`, by domain and name, in the order of definition.
+#: Every class of a user that has an `onnx_name`, by domain and name, in the order of definition.
 ONNX_DECLARATIONS: dict[tuple[str, str], list[type["Op"]]] = {}
 
 
@@ -174,6 +174,8 @@ class Op:
     onnx_renames: ClassVar[Mapping[str, str | None]] = {}
     #: What a loaded node that doesn't set these attributes gets, in place of the fields' defaults.
     onnx_defaults: ClassVar[Mapping[str, object]] = {}
+    #: A loaded node sets the field `num_outputs`, if there is one, by the outputs that it names.
+    counts_outputs: ClassVar[bool] = False
 
     if TYPE_CHECKING:
         __dataclass_fields__: ClassVar[dict[str, Any]]
@@ -190,7 +192,7 @@ class Op:
         del cls.__setattr__, cls.__delattr__
         for method in ("__eq__", "__hash__", "__repr__"):
             setattr(cls, method, getattr(cls, method))
-        if cls.onnx_name:
+        if cls.onnx_name and not cls.__module__.startswith("graph.ops."):
             ONNX_DECLARATIONS.setdefault((cls.onnx_domain, cls.onnx_name), []).append(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -243,7 +245,8 @@ class Op:
         Override it for old opsets: edit `node` (its `inputs` are recorded as they are left), then
         call this. The result may be an op of another class.
         """
-        settings = {}
+        is_counted = cls.counts_outputs and "num_outputs" in cls.field_types()
+        settings: dict[str, Any] = {"num_outputs": node.num_outputs} if is_counted else {}
         for attribute, value in {**cls.onnx_defaults, **node.attributes}.items():
             if (name := cls.onnx_field(attribute)) is None:
                 continue

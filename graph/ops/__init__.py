@@ -45,7 +45,6 @@ if TYPE_CHECKING:  # The same, for editors and type checkers.
     from .nn.activations import *
     from .nn.blocks import *
     from .nn.dense import *
-    from .nn.gates import *
     from .nn.normalisation import *
     from .nn.recurrent import *
     from .nn.softmax import *

@@ -7,17 +7,8 @@ import numpy as np
 from jax import lax
 from numpy.lib.array_utils import normalize_axis_index
 
-from ..op import Array, OnnxNode, OnnxOp, Op, Value
+from ..op import Array, Value
 from .folding import dtype_of
-
-
-class CountsOutputs(OnnxOp, abstract=True):
-    """An op with a `num_outputs` field, which a loaded node sets by the outputs that it names."""
-
-    @classmethod
-    def from_onnx(cls, node: OnnxNode) -> Op:
-        node.attributes.setdefault("num_outputs", node.num_outputs)
-        return super().from_onnx(node)
 
 
 def first(results: tuple[Value, ...], count: int) -> Value:

@@ -4,15 +4,13 @@ from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from ..ir import Graph
 from ..op import (
-    Array,
     Context,
     MaybeStatic,
     OnnxOp,
-    OnnxValue,
-    OnnxWriter,
     Op,
     Statistic,
     Value,
@@ -105,11 +103,6 @@ class StopGradient(Op):
             lambda y: jax.lax.stop_gradient(y) if isinstance(y, jax.Array) else y, x
         )
 
-    def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
-        y = w.Identity(x)
-        w.record(stop_gradient=True)
-        return y
-
 
 class Gradient(OnnxOp):
     """The gradient of the sum of `body`'s result in each input but the last `num_zs`.
@@ -144,6 +137,3 @@ class Assign(Op):
 
     def apply(self, x: MaybeStatic, *buffers_and_values: Statistic) -> tuple[Value, ...]:
         return x, *buffers_and_values[len(buffers_and_values) // 2 :]
-
-    def to_onnx(self, w: OnnxWriter, x: OnnxValue, *buffers_and_values: OnnxValue) -> OnnxValue:
-        return x

@@ -37,39 +37,31 @@ _REFUSALS = (
 )
 
 
-class _Trials:
-    """Attempts that may fail. If none succeeds, an error that is not a refusal is raised."""
-
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
-        self._fault: Exception | None = None
-
-    def run(self, inputs: Types, size_of: Callable[[Size], Dimension]) -> Results | None:
-        try:
-            return self._attempt(inputs, size_of)
-        except _REFUSALS:
-            return None
-        except Exception as error:  # It may yet be due to this trial, as a division by zero is.
-            self._fault = self._fault or error
-            return None
-
-    def raise_fault(self) -> None:
-        if self._fault:
-            raise self._fault
+def _try(
+    attempt: Attempt, faults: list[Exception], inputs: Types, size_of: Callable[[Size], Dimension]
+) -> Results | None:
+    """An error that is not a refusal joins `faults`, to be raised if no trial succeeds."""
+    try:
+        return attempt(inputs, size_of)
+    except Exception as error:
+        if not isinstance(error, _REFUSALS):  # It may yet be this trial's, as a division by 0 is.
+            faults.append(error)
+        return None
 
 
 def probe_sizes(attempt: Attempt, inputs: Types, op: Op) -> Results | None:
     """The result types that hold for the real sizes that suit `op`, or `None` if none do."""
-    sizes, trials = _unknown_sizes(inputs), _Trials(attempt)
+    sizes, faults = _unknown_sizes(inputs), list[Exception]()
 
     def run(fixed: Assignment) -> Results | None:
-        return trials.run(inputs, lambda size: fixed.get(size) or size.to_jax())
+        return _try(attempt, faults, inputs, lambda size: fixed.get(size) or size.to_jax())
 
     groups = _assignment_groups(sizes, inputs, op) if sizes else ()
     suitable = ((first, group) for group in groups for first in group if run(first))
     fixed, group = next(suitable, ({}, []))
     if not fixed:
-        trials.raise_fault()
+        if faults:
+            raise faults[0]
         return None
     for size in sizes:  # A size that the op accepts as a symbol stays one, and keeps its name.
         if run(others := {other: value for other, value in fixed.items() if other != size}):
@@ -114,16 +106,17 @@ def probe_values(attempt: Attempt, inputs: Types, unknown: list[int]) -> Results
 
     # NumPy fails on symbols in many ways, so only the real values below can show a fault.
     is_integer = all(inputs[i].dtype.kind in "iu" for i in unknown)
-    if is_integer and (results := _Trials(attempt).run(filled(symbols), Size.to_jax)):
+    if is_integer and (results := _try(attempt, [], filled(symbols), Size.to_jax)):
         return results
     # Any values that the op accepts show the ranks and dtypes of its results.
-    trials = _Trials(attempt)
+    faults: list[Exception] = []
     for fill in (np.ones, np.arange):
         given = filled(fill)
         for shapes in (given, [_with_sizes(x, 1) if _is_traced(x) else x for x in given]):
-            if results := trials.run(shapes, lambda size: _ROUND_SIZE):
+            if results := _try(attempt, faults, shapes, lambda size: _ROUND_SIZE):
                 return jax.tree.map(lambda result: _with_sizes(result, _UNKNOWN), results)
-    trials.raise_fault()
+    if faults:
+        raise faults[0]
     return None
 
 

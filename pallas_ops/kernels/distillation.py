@@ -153,8 +153,6 @@ def fused(
     divergence, operands = objective.divergence, (Pair(*logits), targets)
     student = _sums_like(divergence, logits[0]).rows.student
     pair, baseline = Pair(student.max, student.max), student.max if divergence.beta else None
-    like, name = (
-        Stats(pair, pair, student.label_logit, baseline, student.max),
-        "distillation_and_grad",
-    )
+    like = Stats(pair, pair, student.label_logit, baseline, student.max)
+    name = "distillation_and_grad"
     return _launch(name, _all_passes, divergence, operands, like, launch, hold=2, in_place=True)

@@ -119,15 +119,10 @@ def _record_roles(
 
 def rule_for(op: Op) -> Rule:
     """A subclass may compute anything, so it inherits no rule."""
-    if rule := _own_rule(op):
-        return rule
-    if op.onnx_name is None:
+    rule = vars(type(op)).get("to_onnx") or RULES.get(type(op))
+    if rule is None and op.onnx_name is None:
         raise ValueError(REFUSED.get(type(op), "ONNX has no operator for it; define to_onnx"))
-    return as_operator
-
-
-def _own_rule(op: Op) -> Rule | None:
-    return vars(type(op)).get("to_onnx") or RULES.get(type(op))
+    return rule or as_operator
 
 
 class _Exporter:
@@ -222,7 +217,8 @@ class _Exporter:
             return self._control_flow(node, arguments, rest[len(node.tied) :])
         if node.subgraphs and op.onnx_name:
             raise ValueError("its subgraphs can't be exported")
-        if arguments and _own_rule(op) and not op.folds and arguments[0] is not None:
+        has_rule = rule_for(op) is not as_operator
+        if has_rule and arguments and not op.folds and arguments[0] is not None:
             source = Tensor(node.graph, node.inputs[0] or Edge(0))
             arguments[0] = dataclasses.replace(w.value(arguments[0]), source=source)
         return as_tuple(w.call(op, *arguments))[: node.num_outputs]

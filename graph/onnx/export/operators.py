@@ -58,6 +58,11 @@ def _cumulative(op: Op, w: Writer, x: Value, axis: Any = 0) -> Value:
     return as_operator(op, w, x, axis)
 
 
+@exports(ops.Range)
+def _range(op: Op, w: Writer, start: Any, limit: Any, delta: Any = 1) -> Value:
+    return w.Range(start, limit, delta)
+
+
 @exports(ops.Split)
 def _split(op: ops.Split, w: Writer, x: Value, split: Any = None) -> Any:
     if split is None or (not isinstance(split, Value) and not np.size(split)):
@@ -93,6 +98,12 @@ def _gemm(op: ops.Gemm, w: Writer, a: Any, b: Any, c: Any = None) -> Value:
     return y if c is None else y + op.beta * w.like(c, y)
 
 
+@exports(ops.ConstantOfShape)
+def _constant_of_shape(op: ops.ConstantOfShape, w: Writer, shape: Any) -> Value:
+    value = np.array(0 if op.value is None else op.value, op.dtype)
+    return w.ConstantOfShape(shape, value=value.reshape(1))
+
+
 @exports(ops.Softmax, ops.LogSoftmax, ops.Hardmax)
 def _on_axis(op: Any, w: Writer, x: Value) -> Value:
     axis = op.dim if isinstance(op, ops.Softmax) else op.axis
@@ -110,6 +121,18 @@ def _dropout(op: ops.Dropout, w: Writer, x: Value, ratio: Any = None, mode: Any 
     if not isinstance(mode, Value) and mode:
         w.record(training_mode=True)
     return results
+
+
+@exports(ops.StopGradient)
+def _stop_gradient(op: ops.StopGradient, w: Writer, x: Value) -> Value:
+    y = w.Identity(x)
+    w.record(stop_gradient=True)
+    return y
+
+
+@exports(ops.Assign)
+def _assign(op: ops.Assign, w: Writer, x: Value, *buffers_and_values: Value) -> Value:
+    return x
 
 
 @exports(ops.Gather)

@@ -40,11 +40,8 @@ def op_classes() -> Mapping[tuple[str, str], type[Op]]:
 def find_op_class(domain: str, name: str, version: int | None) -> tuple[type[Op], OpSchema | None]:
     """The op class for an operator, and ONNX's definition of the operator if there is one."""
     operator, label = (domain, name), f"{domain}.{name}" if domain else name
-    if operator in op_classes():
-        declared = [op_classes()[operator]]
-    else:  # The library's base classes have names too, but are no operators.
-        classes = ONNX_DECLARATIONS.get(operator, [])
-        declared = [cls for cls in classes if not cls.__module__.startswith(f"{ops.__name__}.")]
+    own = op_classes().get(operator)
+    declared = [own] if own else ONNX_DECLARATIONS.get(operator, [])
     registered = _registered.get(operator, {})
     by_version = {cls.onnx_since: cls for cls in declared} | registered
     if not by_version:

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...op import Array, PositiveInt, Value
-from ..common import CountsOutputs, first, require_shape, widened
+from ...op import Array, OnnxOp, PositiveInt, Value
+from ..common import first, require_shape, widened
 from .heads import check_heads, grouped_matmul, join_heads, split_heads
 
 
-class LinearAttention(CountsOutputs):
+class LinearAttention(OnnxOp, counts_outputs=True):
     """Recurrent attention on `[batch, length, heads * size]`, with a matrix of state for each head.
 
     For each token a gated rule multiplies the state `S` by `exp(decay)`, and a delta rule replaces

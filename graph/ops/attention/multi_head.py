@@ -6,13 +6,13 @@ import jax.numpy as jnp
 
 from ...ir import Graph
 from ...op import Array, Context, DType, OnnxOp, Value, canonical, to_device
-from ..common import CountsOutputs, first, is_integer, widened
+from ..common import first, is_integer, widened
 from .dispatch import attention
 from .heads import check_heads, join_heads, split_heads
 from .scores import Scoring, dense_attention, scaled_dots, softmax, weighted_values
 
 
-class MultiHeadAttention(CountsOutputs):
+class MultiHeadAttention(OnnxOp, counts_outputs=True):
     """Scaled dot-product attention: ONNX's `Attention`.
 
     `query`, `key` and `value` are `[batch, heads, length, size]`, or, with `q_num_heads` and

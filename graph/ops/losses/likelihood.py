@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pallas_ops
 
 from ...op import Array, Context, Fixed, OnnxOp, Value
-from ..common import CountsOutputs, first, is_integer, require_shape, widened
+from ..common import first, is_integer, require_shape, widened
 from ..nn.softmax import log_softmax
 
 
@@ -61,7 +61,7 @@ class NegativeLogLikelihoodLoss(ClassLoss):
         return losses.astype(log_probs.dtype)
 
 
-class SoftmaxCrossEntropyLoss(ClassLoss, CountsOutputs):
+class SoftmaxCrossEntropyLoss(ClassLoss, counts_outputs=True):
     """The cross-entropy of logits. With `num_outputs=2`, their log-probabilities follow."""
 
     num_outputs: int = 1

@@ -34,8 +34,10 @@ class Reduce(FoldingOp, abstract=True):
     keepdims: bool = True
     noop_with_empty_axes: bool = False
 
+    function: ClassVar[str]
+
     def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
-        raise NotImplementedError
+        return getattr(x, self.function)(axes)
 
     def apply(self, x: Array, axes: Static | None = None) -> Array:
         rank = np.ndim(x)
@@ -45,18 +47,12 @@ class Reduce(FoldingOp, abstract=True):
         return _accumulate(lambda xp, x: xp.expand_dims(self.reduce(xp, x, chosen), kept), x)
 
 
-class ReduceSum(Reduce):
+class ReduceSum(Reduce, function="sum"):
     """The sum over `axes`: all if there are none, unless `noop_with_empty_axes`."""
 
-    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
-        return x.sum(axes)
 
-
-class ReduceProd(Reduce):
+class ReduceProd(Reduce, function="prod"):
     """The product over `axes`: all if there are none, unless `noop_with_empty_axes`."""
-
-    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
-        return x.prod(axes)
 
 
 class ReduceMean(Reduce):

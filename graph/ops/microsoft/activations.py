@@ -4,7 +4,10 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
+import pallas_ops
+
 from ...op import Array, Context, Op
+from ..elementwise import Elementwise
 from ..nn import activations as standard
 from .base import MicrosoftOp, biased
 
@@ -37,14 +40,8 @@ def named_activation(name: str, /, *values: float, **named_values: float) -> Op:
         raise ValueError(f"the activation {name} can't take {values or named_values}.") from None
 
 
-class MicrosoftGelu(MicrosoftOp):
+class MicrosoftGelu(MicrosoftOp, Elementwise, onnx_name="Gelu", function=pallas_ops.gelu):
     """`com.microsoft`'s `Gelu`, which is the exact one."""
-
-    onnx_name = "Gelu"
-    elementwise = has_kernel = True
-
-    def apply(self, x: Array, *, context: Context) -> Array:
-        return context.call(standard.Gelu(), x)
 
 
 class BiasGelu(MicrosoftOp, has_kernel=True):
@@ -61,15 +58,10 @@ class FastGelu(MicrosoftOp, has_kernel=True):
         return context.call(standard.Gelu("tanh"), biased(x, bias))
 
 
-class QuickGelu(MicrosoftOp):
+class QuickGelu(MicrosoftOp, standard.Swish):
     """`x · sigmoid(alpha · x)`."""
 
     alpha: float = 1.702
-
-    elementwise = has_kernel = True
-
-    def apply(self, x: Array, *, context: Context) -> Array:
-        return context.call(standard.Swish(self.alpha), x)
 
 
 class BiasSplitGelu(MicrosoftOp, has_kernel=True):

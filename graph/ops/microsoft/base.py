@@ -9,7 +9,7 @@ from ...op import Array, OnnxNode, OnnxOp, Op
 from ..common import require_shape
 
 
-class MicrosoftOp(OnnxOp, abstract=True):
+class MicrosoftOp(OnnxOp, counts_outputs=True, abstract=True):
     """ONNX has no schema for these operators, so each class says what it does not support."""
 
     onnx_domain = "com.microsoft"
@@ -31,8 +31,6 @@ class MicrosoftOp(OnnxOp, abstract=True):
         node.inputs = [x for i, x in enumerate(node.inputs) if i not in cls.unsupported_inputs]
         if node.num_outputs > cls.max_outputs:
             raise ValueError(f"it has {node.num_outputs} outputs; {cls.max_outputs} are supported")
-        if "num_outputs" in cls.field_types():
-            node.attributes["num_outputs"] = node.num_outputs
         return super().from_onnx(node)
 
 

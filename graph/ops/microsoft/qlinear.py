@@ -24,16 +24,12 @@ def _codes(y: Array, scale: Array | None, zero_point: Array | None, dtype: Any) 
     return QuantizeLinear(output_dtype=dtype).apply(y, factor.reshape(()), zero_point)
 
 
-class MicrosoftQuantizeLinear(MicrosoftOp, QuantizeLinear):
+class MicrosoftQuantizeLinear(MicrosoftOp, QuantizeLinear, onnx_name="QuantizeLinear"):
     """`QuantizeLinear`, which files with an old opset use for 16 and 4 bits."""
 
-    onnx_name = "QuantizeLinear"
 
-
-class MicrosoftDequantizeLinear(MicrosoftOp, DequantizeLinear):
+class MicrosoftDequantizeLinear(MicrosoftOp, DequantizeLinear, onnx_name="DequantizeLinear"):
     """`DequantizeLinear`, which files with an old opset use for 16 and 4 bits."""
-
-    onnx_name = "DequantizeLinear"
 
 
 class _Unary(MicrosoftOp, differentiable=False):

@@ -4,11 +4,13 @@ import dataclasses
 import math
 from typing import ClassVar, Literal
 
+import jax
 import jax.numpy as jnp
 
 import pallas_ops
 
 from ...op import Array, Context, OnnxOp, OnnxValue, OnnxWriter, Op
+from ..common import widened
 from ..elementwise import Elementwise
 
 
@@ -212,21 +214,6 @@ class Swish(Elementwise, OnnxOp):
         return x * w.Sigmoid(self.alpha * x)  # Few runtimes read the opset that has `Swish`.
 
 
-class SiluGate(Op):
-    """`silu(a) · b`, in one kernel."""
-
-    elementwise = True
-    has_kernel = True
-    product_inputs = (0, 1)  # Its operands are the widest that a decoder keeps for its gradient.
-
-    def apply(self, a: Array, b: Array, *, context: Context) -> Array:
-        b = b if context.suits_kernels(b) else b.astype(jnp.result_type(a, b))
-        return pallas_ops.silu_gate(a, b, implementation=context.implementation)
-
-    def to_onnx(self, w: OnnxWriter, a: OnnxValue, b: OnnxValue) -> OnnxValue:
-        return a * w.Sigmoid(a) * b
-
-
 class Softplus(Elementwise, OnnxOp):
     """`log(1 + exp(beta · x)) / beta`, and `x` where `beta · x` is above `threshold`."""
 
@@ -255,3 +242,57 @@ class Tanhshrink(Elementwise, function=pallas_ops.tanhshrink):
 
     def to_onnx(self, w: OnnxWriter, x: OnnxValue) -> OnnxValue:
         return x - w.Tanh(x)
+
+
+# Gates: an activation of one input, times another.
+
+
+class SiluGate(Op):
+    """`silu(a) · b`, in one kernel."""
+
+    elementwise = True
+    has_kernel = True
+    product_inputs = (0, 1)  # Its operands are the widest that a decoder keeps for its gradient.
+
+    def apply(self, a: Array, b: Array, *, context: Context) -> Array:
+        b = b if context.suits_kernels(b) else b.astype(jnp.result_type(a, b))
+        return pallas_ops.silu_gate(a, b, implementation=context.implementation)
+
+    def to_onnx(self, w: OnnxWriter, a: OnnxValue, b: OnnxValue) -> OnnxValue:
+        return a * w.Sigmoid(a) * b
+
+
+class _Gate(OnnxOp, elementwise=True, has_kernel=True, product_inputs=(0, 1)):
+    def check(self, gate: Array, value: Array) -> None:
+        if gate.shape != value.shape:
+            raise ValueError("gate and value must have the same shape")
+
+
+class SwiGLU(_Gate):
+    """`gate * sigmoid(alpha * gate) * value`."""
+
+    alpha: float = 1.0
+
+    def apply(self, gate: Array, value: Array, *, context: Context) -> Array:
+        self.check(gate, value)
+        if self.alpha == 1:
+            return pallas_ops.silu_gate(gate, value, implementation=context.implementation)
+        wide = widened(gate)
+        return (wide * jax.nn.sigmoid(self.alpha * wide) * value).astype(gate.dtype)
+
+    def to_onnx(self, w: OnnxWriter, gate: OnnxValue, value: OnnxValue) -> OnnxValue:
+        return gate * w.Sigmoid(self.alpha * gate) * value
+
+
+class GeGLU(_Gate):
+    """`gelu(gate) * value`."""
+
+    approximate: Literal["none", "tanh"] = "none"
+
+    def apply(self, gate: Array, value: Array, *, context: Context) -> Array:
+        self.check(gate, value)
+        opened = context.elementwise(pallas_ops.gelu, widened(gate), approximate=self.approximate)
+        return (opened * value).astype(gate.dtype)
+
+    def to_onnx(self, w: OnnxWriter, gate: OnnxValue, value: OnnxValue) -> OnnxValue:
+        return w.Gelu(gate, approximate=self.approximate) * value

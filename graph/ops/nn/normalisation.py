@@ -9,15 +9,7 @@ from jax import lax
 
 from ...op import Array, Context, DType, OnnxNode, OnnxOp, Op, PositiveInt, Statistic, Weight
 from ...op.values import TensorType, canonical
-from ..common import (
-    CountsOutputs,
-    first,
-    magnitude,
-    require_float,
-    require_positive,
-    require_shape,
-    widened,
-)
+from ..common import first, magnitude, require_float, require_positive, require_shape, widened
 from ..spatial.base import Sizes, along_channels, is_known, require_layout, root
 
 
@@ -123,7 +115,7 @@ class RMSNormalization(OnnxOp):
         return _affine(y, scale, None, scale.dtype)
 
 
-class LayerNormalization(CountsOutputs):
+class LayerNormalization(OnnxOp, counts_outputs=True):
     """Standardises the axes from `axis` on, then scales and shifts.
 
     The second and third outputs are the mean and the inverse standard deviation, as `stash_type`.

@@ -7,21 +7,10 @@ from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.core import max_dim
 
-from ...op import (
-    Array,
-    Context,
-    Fixed,
-    OnnxOp,
-    Op,
-    PositiveInt,
-    Static,
-    TensorType,
-    Weight,
-    uniform,
-)
+from ...op import Context, Fixed, OnnxOp, Op, PositiveInt, Static, TensorType, Weight, uniform
 from ..common import require_float, require_shape, widened
 from ..maths.division import exact_quotient
 from ..quantised.linear import MatMulInteger, rounds, to_codes

@@ -10,15 +10,7 @@ import numpy as np
 from jax import lax
 
 from ...op import Array, OnnxOp, PositiveInt, Static, canonical
-from ..common import (
-    CountsOutputs,
-    is_float,
-    keeping_nan,
-    magnitude,
-    require_float,
-    require_shape,
-    widened,
-)
+from ..common import is_float, keeping_nan, magnitude, require_float, require_shape, widened
 from .base import Window, WindowOp, is_known, require_layout, root
 
 
@@ -98,7 +90,7 @@ class _OnnxPool(WindowOp):
         self.stated_window(self.kernel_shape)
 
 
-class MaxPool(_OnnxPool, CountsOutputs):
+class MaxPool(_OnnxPool, counts_outputs=True):
     """The maximum of each window.
 
     The second output is their positions in the flattened input. With `storage_order`, each channel

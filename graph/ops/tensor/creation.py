@@ -11,8 +11,6 @@ from ...op import (
     Array,
     DType,
     OnnxOp,
-    OnnxValue,
-    OnnxWriter,
     ShapeOnly,
     Static,
     Value,
@@ -51,10 +49,6 @@ class ConstantOfShape(FoldingOp):
             current_budget().spend_on_strings(elements=extent(sizes))
         return fold(lambda xp, value: xp.full(sizes, value), value, size=math.prod(sizes))
 
-    def to_onnx(self, w: OnnxWriter, shape: Any) -> OnnxValue:
-        value = np.array(0 if self.value is None else self.value, self.dtype)
-        return w.ConstantOfShape(shape, value=value.reshape(1))
-
 
 class Range(FoldingOp):
     """`start`, `start + delta` and so on, short of `limit`. Half types count in float32."""
@@ -83,9 +77,6 @@ class Range(FoldingOp):
             return values if values.dtype == object else values.astype(dtype_in(xp, dtype))
 
         return fold(steps, *bounds, size=count)
-
-    def to_onnx(self, w: OnnxWriter, start: Any, limit: Any, delta: Any = 1) -> OnnxValue:
-        return w.Range(start, limit, delta)
 
 
 class EyeLike(OnnxOp):

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ...op import Array, OnnxNode, Op, ShapeOnly, Static, TensorType, Value
 from ...op.limits import MAX_SEQUENCE_LENGTH, require_at_most, require_shape_fits
-from ..common import CountsOutputs, given_axes, integers, require_positive
+from ..common import given_axes, integers, require_positive
 from ..folding import FoldingOp, dimensions, fold
 
 # Exporters write "to the end" as the largest int32 or int64.
@@ -120,7 +120,7 @@ class Concat(FoldingOp):
         return fold(lambda xp, *xs: xp.concatenate(xs, self.axis), x, *others)
 
 
-class Split(FoldingOp, CountsOutputs):
+class Split(FoldingOp, counts_outputs=True):
     """Cuts `x` along `axis`: into the sizes `split`, or into `num_outputs` parts.
 
     The parts are equal, except that the last may be smaller.
