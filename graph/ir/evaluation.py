@@ -125,9 +125,7 @@ class Evaluation:
             raise
         except (ValueError, TypeError, IndexError, OverflowError) as error:
             error_class = limits.LimitError if isinstance(error, limits.LimitError) else NodeError
-            raise node_error(
-                node, [_describe(x) for x in inputs], str(error), error_class
-            ) from None
+            raise node_error(node, map(_describe, inputs), str(error), error_class) from None
         self.values.update((Edge(node.index, i), result) for i, result in enumerate(kept))
         updates = dict(zip(map(self._state_at, statistics), results[1:], strict=False))
         updates |= {self._state_name(node, local): x for local, x in context.updates.items()}
@@ -154,11 +152,10 @@ class Evaluation:
         return value
 
     def _context_for(self, node: Node) -> Context:
+        is_exempt = node in self.context.full_precision
         return dataclasses.replace(
             self.context,
-            compute_dtype=None
-            if node in self.context.full_precision
-            else self.context.compute_dtype,
+            compute_dtype=None if is_exempt else self.context.compute_dtype,
             name=self.schedule.streams.get(node.index, node.name),
             weights={local: self._weight(node, name) for local, name in node.weight_names.items()},
             updates={},

@@ -25,12 +25,12 @@ class Edge(NamedTuple):
 Operator = Callable[..., "Tensor"]
 
 
-def _operator(kind: str) -> Operator:
-    return lambda *operands: getattr(upward.ops, kind)()(*operands)
+def _operator(name: str) -> Operator:
+    return lambda *operands: getattr(upward.ops, name)()(*operands)
 
 
-def _logical(kind: str) -> Operator:
-    return lambda x, *others: _operator(kind if x.dtype == bool else f"Bitwise{kind}")(x, *others)
+def _logical(name: str) -> Operator:
+    return lambda x, *others: _operator(name if x.dtype == bool else f"Bitwise{name}")(x, *others)
 
 
 def _with_reflection(operator: Operator) -> tuple[Operator, Operator]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -161,11 +161,11 @@ def kept_results(node: Node, results: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def node_error(
-    node: Node, inputs: Sequence[str], reason: str, error: type[NodeError] = NodeError
+    node: Node, inputs: Iterable[str], reason: str, error: type[NodeError] = NodeError
 ) -> NodeError:
     """`reason` with the node's name, its op and what it got."""
     reason = reason.removeprefix(f"{node.op.kind}: ").rstrip(".")
-    got = f" on {', '.join(inputs)}" if inputs else ""
+    got = f" on {', '.join(inputs)}" if node.inputs else ""
     return error(f"{node.name}: {node.op}{got}: {reason}.")
 
 

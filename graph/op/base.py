@@ -174,6 +174,8 @@ class Op:
     onnx_renames: ClassVar[Mapping[str, str | None]] = {}
     #: What a loaded node that doesn't set these attributes gets, in place of the fields' defaults.
     onnx_defaults: ClassVar[Mapping[str, object]] = {}
+    #: Attributes of old opsets that are now the inputs of the same names, with their dtypes.
+    onnx_inputs: ClassVar[Mapping[str, DType]] = {}
     #: A loaded node sets the field `num_outputs`, if there is one, by the outputs that it names.
     counts_outputs: ClassVar[bool] = False
 
@@ -245,6 +247,8 @@ class Op:
         Override it for old opsets: edit `node` (its `inputs` are recorded as they are left), then
         call this. The result may be an op of another class.
         """
+        for attribute, dtype in cls.onnx_inputs.items():
+            node.attribute_to_input(attribute, cls.schema().names.index(attribute), dtype)
         is_counted = cls.counts_outputs and "num_outputs" in cls.field_types()
         settings: dict[str, Any] = {"num_outputs": node.num_outputs} if is_counted else {}
         for attribute, value in {**cls.onnx_defaults, **node.attributes}.items():

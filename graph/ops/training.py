@@ -4,18 +4,9 @@ from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from ..ir import Graph
-from ..op import (
-    Context,
-    MaybeStatic,
-    OnnxOp,
-    Op,
-    Statistic,
-    Value,
-    to_device,
-)
+from ..op import Array, Context, MaybeStatic, OnnxOp, Op, Statistic, Value, to_device
 
 _DOMAIN = "ai.onnx.preview.training"
 

@@ -1,15 +1,11 @@
 """For inference, a convolution, its batch norm and a SiLU become one node."""
 
 import functools
-from collections.abc import Mapping
-from typing import TypeVar
 
 from .. import ops
 from ..ir import Graph
 from .matcher import Is, Match, apply_rules, replaces
 from .rewriter import Replacement
-
-T = TypeVar("T")
 
 _CONV = Is(ops.Conv2d, "x", where=lambda node: not node.op.settings()["bias"], absorb=True)
 _NORM = Is(
@@ -41,8 +37,9 @@ def _fusion_of(conv: ops.Conv2d, bn: ops.BatchNorm2d) -> tuple[ops.Conv2dBnSilu,
 def _fuse(match: Match) -> Replacement:
     rewriter, (conv, bn, _) = match.rewriter, match.nodes
     op, weights = _fusion_of(conv.op, bn.op)
-    names = _under("conv", conv.weight_names) | _under("bn", bn.weight_names)
-    tied = _under("conv", conv.tied_edges) | _under("bn", bn.tied_edges)
+    parts = ("conv", conv), ("bn", bn)
+    names = {f"{scope}.{k}": x for scope, node in parts for k, x in node.weight_names.items()}
+    tied = {f"{scope}.{k}": x for scope, node in parts for k, x in node.tied_edges.items()}
     return lambda: rewriter.add(
         op,
         conv.name,
@@ -50,7 +47,3 @@ def _fuse(match: Match) -> Replacement:
         weights={local: rewriter.value(tied[local]) for local in weights if local in tied},
         weight_names={local: names[local] for local in weights if local in names},
     )
-
-
-def _under(scope: str, entries: Mapping[str, T]) -> dict[str, T]:
-    return {f"{scope}.{name}": entry for name, entry in entries.items()}

@@ -49,7 +49,8 @@ class ShapeInference:
     def result_types(self, node: "Node", inputs: Types) -> Results:
         op = node.op
         if isinstance(op, Input):
-            return (map_sizes(self._declared_size, TensorType(op.shape, op.dtype)),)
+            declared = TensorType(op.shape, op.dtype)
+            return (map_sizes(lambda name: Size((name or self._new_symbol(),)), declared),)
         if isinstance(op, Parameter):
             return (TensorType(op.weight.shape, np.dtype(op.weight.dtype)),)
         if isinstance(op, Constant):
@@ -69,17 +70,14 @@ class ShapeInference:
             except LimitError as error:
                 if node.graph.lazy:  # Unlike a mismatch, this doesn't wait until the graph runs.
                     raise ValueError(f"{node.name}: {error}") from None
-                raise node_error(node, [_describe(x) for x in inputs], str(error)) from None
+                raise node_error(node, map(_describe, inputs), str(error)) from None
             except Exception as error:  # JAX reports mismatches with many classes.
                 cause = None if isinstance(error, ValueError | TypeError) else error
                 names = {new: str(Size((old,)).name) for new, old in originals.items()}
                 reason = _LOCAL_SYMBOL.sub(lambda match: names.get(match[0], match[0]), str(error))
-                raise node_error(node, [_describe(x) for x in inputs], reason) from cause
+                raise node_error(node, map(_describe, inputs), reason) from cause
         restore = functools.partial(self._restore, originals)
         return map_sizes(lambda size: size.renamed(restore), self._derived[key])
-
-    def _declared_size(self, name: str | None) -> Size:
-        return Size((name or self._new_symbol(),))
 
     def _new_symbol(self) -> str:
         self._num_symbols += 1

@@ -4,7 +4,7 @@ import functools
 import importlib
 import sys
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import jax
 
@@ -13,7 +13,7 @@ KERNELS = "compaction", "cross_entropy", "distillation", "elementwise"
 OLDEST_ARCHITECTURE = 80 if jax.__version_info__ >= (0, 11) else 90
 
 
-def default_gpu() -> Any | None:
+def default_gpu() -> jax.Device | None:
     """The default device if it is a GPU, else None."""
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
     if device is None or isinstance(device, str):
@@ -26,7 +26,7 @@ def architecture() -> int:
     return 90 if (gpu := default_gpu()) is None else architecture_of(gpu)
 
 
-def architecture_of(gpu: Any) -> int:
+def architecture_of(gpu: jax.Device) -> int:
     """90 for sm_90, and 0 for a GPU that isn't NVIDIA's."""
     major, dot, minor = str(getattr(gpu, "compute_capability", "")).partition(".")
     return 10 * int(major) + int(minor) if dot else 0
@@ -42,7 +42,7 @@ def unsupported_gpu() -> str | None:
     )
 
 
-def kernels(name: str) -> Any:
+def kernels(name: str) -> ModuleType:
     """The module `name` of `pallas_ops.kernels`, imported now."""
     return importlib.import_module(f"..kernels.{name}", __package__)
 

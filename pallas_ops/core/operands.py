@@ -94,6 +94,11 @@ def constant(op: str, name: str, value: Any, dtype: np.dtype) -> np.ndarray:
         raise ValueError(f"{op}: {name} is {value}, which does not fit in {dtype}.") from None
 
 
+def typed_number(op: str, name: str, x: Any, dtype: np.dtype) -> Any:
+    """A Python number as a `constant`, and an array as it is."""
+    return constant(op, name, x, dtype) if is_python_number(x) else x
+
+
 def promote(
     op: str,
     operands: Mapping[str, ArrayLike],
@@ -110,12 +115,8 @@ def promote(
     check_dtype(op, " with ".join(operands), dtype, allowed)
     dtype = float_type(dtype) if to_float else dtype
 
-    def settle(name: str, x: Any) -> Any:
-        if is_python_number(x):
-            return constant(op, name, x, dtype)
-        return x.astype(dtype) if getattr(x, "weak_type", False) else x
-
-    return [settle(name, x) for name, x in operands.items()], dtype
+    arrays = [typed_number(op, name, x, dtype) for name, x in operands.items()]
+    return [x.astype(dtype) if getattr(x, "weak_type", False) else x for x in arrays], dtype
 
 
 def as_mask(op: str, name: str, mask: Any) -> Any:

@@ -22,10 +22,9 @@ from ..core.operands import (
     check,
     common_type,
     compute_type,
-    constant,
     is_float,
-    is_python_number,
     is_symbolic,
+    typed_number,
 )
 from ..core.partition import vary_alike
 from ..core.rowwise import RowOp
@@ -71,7 +70,8 @@ def masked_select(
             f"{op}: fill_value has shape {np.shape(fill_value)}, but must be a scalar."
         )
     dtype = jnp.result_type(x)
-    x, fill_value = _settle(op, "x", x, dtype), _settle(op, "fill_value", fill_value, dtype)
+    x = typed_number(op, "x", x, dtype)
+    fill_value = typed_number(op, "fill_value", fill_value, dtype)
     if size is None:
         if isinstance(mask, jax.core.Tracer):
             raise ValueError(
@@ -107,7 +107,7 @@ def masked_scatter(
     check(op, {"x": x, "mask": mask})
     check(op, {"source": source})
     dtype = common_type(x, source)
-    x, source = _settle(op, "x", x, dtype), _settle(op, "source", source, dtype)
+    x, source = typed_number(op, "x", x, dtype), typed_number(op, "source", source, dtype)
     shape = jnp.broadcast_shapes(np.shape(x), np.shape(mask))
     is_known = not isinstance(mask, jax.core.Tracer) and not is_symbolic((x, source))
     may_run_out = is_known and np.size(source) < math.prod(shape)
@@ -116,10 +116,6 @@ def masked_scatter(
             f"{op}: source has {np.size(source)} elements, but mask selects {needed} positions."
         )
     return _masked_scatter(x, mask, source, backend)
-
-
-def _settle(op: str, name: str, x: Any, dtype: np.dtype) -> Any:
-    return constant(op, name, x, dtype) if is_python_number(x) else x
 
 
 @contextlib.contextmanager

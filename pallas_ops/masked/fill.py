@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,15 +10,7 @@ from jax.typing import ArrayLike
 
 from ..core.derivatives import differentiable_as
 from ..core.dispatch import Implementation
-from ..core.operands import (
-    ALL_TYPES,
-    as_mask,
-    check,
-    compute_type,
-    constant,
-    is_python_number,
-    promote,
-)
+from ..core.operands import ALL_TYPES, as_mask, check, compute_type, promote, typed_number
 from ..pointwise.elementwise import apply
 
 
@@ -66,7 +57,5 @@ def masked_fill(
     mask = as_mask("masked_fill", "mask", mask)
     check("masked_fill", {"x": x, "mask": mask, "value": value})
     [x], dtype = promote("masked_fill", {"x": x}, ALL_TYPES)
-    fill: Any = value
-    if is_python_number(value):
-        fill = constant("masked_fill", "value", value, dtype)
+    fill = typed_number("masked_fill", "value", value, dtype)
     return apply("masked_fill", _selector(dtype), mask, fill, x, implementation=implementation)

@@ -15,7 +15,7 @@ from .writer import Value, Writer, exports
 
 @exports(ops.CrossEntropy)
 def _cross_entropy(
-    op: Any,
+    op: ops.CrossEntropy,
     w: Writer,
     logits: Value,
     labels: Any,
@@ -64,12 +64,17 @@ def _cross_entropy(
     if op.z_loss:
         rows += op.z_loss * w.Pow(w.ReduceLogSumExp(logits, [-1], keepdims=False), 2.0)
     rows = w.Where(dropped, 0, weights * rows)
-    return _reduced(op, w, rows, counts, denominator)
+    return _reduced(op.reduction, w, rows, counts, denominator)
 
 
 @exports(ops.LogProbs)
 def _log_probs(
-    op: Any, w: Writer, logits: Value, labels: Any, mask: Any = None, temperature: Any = None
+    op: ops.LogProbs,
+    w: Writer,
+    logits: Value,
+    labels: Any,
+    mask: Any = None,
+    temperature: Any = None,
 ) -> Any:
     logs = w.LogSoftmax(_tempered(w, w.widened(logits), op.softcap, temperature))
     labels = w.cast(labels, np.int64)
@@ -96,7 +101,7 @@ def _after_head(
 
 @exports(ops.DistillationLoss)
 def _distillation(
-    op: Any,
+    op: ops.DistillationLoss,
     w: Writer,
     logits: Value,
     teacher_logits: Any,
@@ -122,7 +127,7 @@ def _distillation(
         hard = ops.CrossEntropy("none", ignore_index=None, softcap=op.softcap)
         weights = w.Where(kept, w.like(1 if label_weight is None else label_weight, rows), 0)
         rows += _cross_entropy(hard, w, logits, labels, weights)
-    return _reduced(op, w, w.Where(kept, rows, 0), w.like(kept, rows), denominator)
+    return _reduced(op.reduction, w, w.Where(kept, rows, 0), w.like(kept, rows), denominator)
 
 
 @exports(ops.LinearDistillationLoss)
@@ -184,11 +189,11 @@ def _row_sums(w: Writer, x: Value) -> Value:
     return w.ReduceSum(x, [-1], keepdims=False)
 
 
-def _reduced(op: Any, w: Writer, rows: Value, counts: Value, denominator: Any) -> Value:
-    if op.reduction == "none":
+def _reduced(reduction: str, w: Writer, rows: Value, counts: Value, denominator: Any) -> Value:
+    if reduction == "none":
         return rows
     total = w.ReduceSum(rows, keepdims=False)
-    if op.reduction == "sum":
+    if reduction == "sum":
         return total
     count = w.ReduceSum(counts, keepdims=False) if denominator is None else denominator
     return w.Where(w.Equal(count, 0), 0, total / w.like(count, total))

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -159,7 +159,7 @@ class Writer:
         self.graph[-1].metadata_props[records.SETTINGS] = json.dumps(settings)
 
     def _attribute(self, schema: OpSchema, name: str, value: Any) -> ir.Attr:
-        declared = ir.AttributeType(int(schema.attributes[name].type))
+        declared = ir.AttributeType(cast(int, schema.attributes[name].type))
         if declared == ir.AttributeType.INT and not isinstance(value, int | np.integer):
             self.require_dtype(value)
             value = element_type(value)

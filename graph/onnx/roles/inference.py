@@ -76,7 +76,7 @@ class Roles:
         # PyTorch writes parameters as initializers, and literals as `Constant` nodes.
         self._has_only_literal_nodes = provenance.is_pytorch and any(map(is_weight_by_type, floats))
         self._nodes_hold_weights = not self._has_only_literal_nodes and any(
-            x.in_node and x.array.ndim > 1 and any(read.is_product for read in self.reads(x))
+            x.in_node and x.array.ndim > 1 and any(read.is_matmul for read in self.reads(x))
             for x in floats
         )
         self._names_literals = not all(_TORCHSCRIPT_LITERAL.search(x.name) for x in floats)
@@ -158,7 +158,7 @@ class Roles:
         if pair[0].recorded_role or any(map(self.provenance.is_named_by_exporter, pair)):
             return True
         # Other converters name the head that they transpose from an embedding.
-        is_embedding = any(read.kind == "Gather" for x in pair for read in self.reads(x))
+        is_embedding = any(read.op_type == "Gather" for x in pair for read in self.reads(x))
         return to.transposed and is_embedding and not self.provenance.is_pytorch
 
     def _overrides(
@@ -271,7 +271,7 @@ class Roles:
                 return True, "a scalar that is named as a weight"
             return False, "a scalar"
         reads = self.reads(tensor)
-        return True, f"read by {reads[0].kind or reads[0].node.op.kind}" if reads else "a float"
+        return True, f"read by {reads[0].op_type or reads[0].node.op.kind}" if reads else "a float"
 
     def _why_buffer(self, tensor: Stored) -> str | None:
         array, reads, name = tensor.array, self.reads(tensor), tensor.name
@@ -288,7 +288,7 @@ class Roles:
         if not reads or any(read.is_layer_weight for read in reads):
             return None
         module, _, leaf = name.rpartition(".")
-        if all(read.kind in _COMPARISONS for read in reads):
+        if all(read.op_type in _COMPARISONS for read in reads):
             return "only compared or rounded"
         if _is_mask(tensor):
             return "a mask"
@@ -309,19 +309,19 @@ class Roles:
         return from_positions or (size > 3 and _is_monotonic(tensor.array))
 
     def _normalises_input(self, tensor: Stored, read: Read) -> bool:
-        if read.kind not in ("Add", "Div", "Mul", "Sub") or not tensor.is_vector:
+        if read.op_type not in ("Add", "Div", "Mul", "Sub") or not tensor.is_vector:
             return False
         found = self.uses.upstream[read.other]
         if not found or Upstream.LAYER in found or not self._has_layers:
             return False
         is_colour = tensor.array.shape[-3:] in ((3, 1, 1), (1, 1, 3))
-        return is_colour or (read.kind in ("Sub", "Div") and read.position == 1)
+        return is_colour or (read.op_type in ("Sub", "Div") and read.position == 1)
 
     def _is_folded_norm(self, read: Read) -> bool:
         """A convolution's result times one nameless tensor plus another, in a module of its own."""
-        if read.kind not in ("Add", "Mul") or not self.provenance.is_torchscript:
+        if read.op_type not in ("Add", "Mul") or not self.provenance.is_torchscript:
             return False
-        product = read.node if read.kind == "Mul" else read.other
+        product = read.node if read.op_type == "Mul" else read.other
         followers = self.uses.readers[product]
         if product.op.onnx_name != "Mul" or [x.op.onnx_name for x in followers] != ["Add"]:
             return False
@@ -337,7 +337,7 @@ def _untrained(tensor: Stored, reason: str) -> Verdict:
 
 def _is_inside_group_norm(read: Read) -> bool:
     """`GroupNorm` is exported as an `InstanceNormalization` of the input reshaped into groups."""
-    return read.kind == "InstanceNormalization" and read.other.op.onnx_name == "Reshape"
+    return read.op_type == "InstanceNormalization" and read.other.op.onnx_name == "Reshape"
 
 
 def _is_monotonic(array: np.ndarray) -> bool:

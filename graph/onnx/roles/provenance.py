@@ -147,7 +147,7 @@ class Provenance:
             return "" if path == _NO_MODULE else path
         if "/" in (node.name or ""):
             return self._path(node.name.strip("/").split("/")[:-1])  # type: ignore[union-attr]
-        # Without scopes, a layer is known by its weights, and a product by its bias.
+        # Without scopes, a layer is known by its weights, and a matmul by its bias.
         followers = (x for result in node.outputs for x in result.consumers() if x.op_type == "Add")
         for reader in (node, *(followers if node.op_type == "MatMul" else ())):
             for value in reader.inputs:

@@ -141,7 +141,7 @@ def _folded(roles: Roles, tensor: Stored, row: TensorRole) -> Iterator[str]:
             yield f"{tensor.name} was computed from {', '.join(parameters)}, and trains instead"
     elif records.is_torchscript and tensor.name.startswith("onnx::") and not tensor.in_node:
         subject = f"{tensor.name}, in {row.module}," if row.module else tensor.name
-        if any(read.kind == "Conv" and read.position == 1 for read in reads):
+        if any(read.op_type == "Conv" and read.position == 1 for read in reads):
             yield f"{subject} is a kernel with a batch norm or a weight norm folded into it"
         elif not all(_only_rearranges(tensor, read) for read in reads):
             yield f"{subject} was computed from tensors that the file no longer holds"
@@ -151,5 +151,5 @@ def _only_rearranges(tensor: Stored, read: Read) -> bool:
     """Whether TorchScript's usual transposes, slices and reshapes explain a nameless tensor."""
     if read.is_layer_weight:
         return True
-    is_bias = read.kind == "Add" and read.other.op.onnx_name == "MatMul" and tensor.array.ndim == 1
-    return is_bias or (tensor.is_vector and tensor.array.ndim > 1)
+    is_bias = read.op_type == "Add" and read.other.op.onnx_name == "MatMul"
+    return (is_bias and tensor.array.ndim == 1) or (tensor.is_vector and tensor.array.ndim > 1)

@@ -14,9 +14,9 @@ from ...op.values import is_float
 # Exporters put these between a tensor and the node that reads it.
 _RESHAPES = frozenset({"Cast", "CastLike", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 _REARRANGES = _RESHAPES | {"Expand", "Flatten", "Slice", "Split", "Tile", "Transpose"}
-_CARRIES = _REARRANGES | {"QuantizeLinear", "DequantizeLinear"}
+_KEEPS_VALUES = _REARRANGES | {"QuantizeLinear", "DequantizeLinear"}
 _MAKES_ANGLES = _REARRANGES | {"Concat", "Div", "Einsum", "Gather", "MatMul", "Mul"}
-_PRODUCTS = frozenset(
+_MATMULS = frozenset(
     {"Conv", "ConvTranspose", "DeformConv", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
 )
 
@@ -28,7 +28,7 @@ class Upstream(enum.Flag):
     FLOAT_INPUT = enum.auto()
     #: An integer input, or a count such as `Range`.
     INTEGERS = enum.auto()
-    #: A product with a stored matrix, an embedding or a norm.
+    #: A matmul with a stored matrix, an embedding or a norm.
     LAYER = enum.auto()
 
 
@@ -39,19 +39,18 @@ class Read(NamedTuple):
     position: int
 
     @property
-    def kind(self) -> str | None:
+    def op_type(self) -> str | None:
         return self.node.op.onnx_name
 
     @property
-    def is_product(self) -> bool:
+    def is_matmul(self) -> bool:
         linear = self.node.op.linear_map()
-        return self.kind in _PRODUCTS or bool(linear and linear.weight == self.position)
+        return self.op_type in _MATMULS or bool(linear and linear.weight == self.position)
 
     @property
     def is_layer_weight(self) -> bool:
-        return (
-            self.is_product or (self.position > 0 and _is_norm(self.node)) or self.kind == "PRelu"
-        )
+        is_affine = self.position > 0 and _is_norm(self.node)
+        return self.is_matmul or is_affine or self.op_type == "PRelu"
 
     @property
     def other(self) -> Node:
@@ -82,8 +81,8 @@ class Uses:
                 if edge is None or (role := schema.role(position)) is Role.SHAPE_ONLY:
                     continue
                 self.readers[producer(node, position, ())].append(node)
-                if position or not _passes_on(node, _CARRIES):
-                    self.reads[producer(node, position, _CARRIES)].append(Read(node, position))
+                if position or not _passes_on(node, _KEEPS_VALUES):
+                    self.reads[producer(node, position, _KEEPS_VALUES)].append(Read(node, position))
                 if role is Role.STATISTIC:
                     self.statistics.add(producer(node, position))
                 elif role is Role.FIXED:
@@ -129,10 +128,10 @@ def producer(node: Node, position: int, through: Collection[str] = _RESHAPES) ->
     return node
 
 
-def _passes_on(node: Node, kinds: Collection[str]) -> bool:
+def _passes_on(node: Node, operators: Collection[str]) -> bool:
     is_rounding = isinstance(node.op, ops.Cast) and not is_float(node.op.to)
     name = "Identity" if isinstance(node.op, ops.StopGradient) else node.op.onnx_name
-    return name in kinds and not (is_rounding and kinds is _CARRIES)
+    return name in operators and not (is_rounding and operators is _KEEPS_VALUES)
 
 
 def _outer(graph: Graph, edge: Edge) -> Node:
@@ -144,9 +143,9 @@ def _is_norm(node: Node) -> bool:
 
 
 def _is_layer(node: Node) -> bool:
-    if not (node.op.onnx_name in _PRODUCTS | {"Gather"} or node.op.linear_map()):
+    if not (node.op.onnx_name in _MATMULS | {"Gather"} or node.op.linear_map()):
         return _is_norm(node)
-    operands = (producer(node, i, _CARRIES).op for i, edge in enumerate(node.inputs) if edge)
+    operands = (producer(node, i, _KEEPS_VALUES).op for i, edge in enumerate(node.inputs) if edge)
     return any(sum(size > 1 for size in _stored_shape(op)) > 1 for op in operands)
 
 

@@ -1,9 +1,8 @@
 """The layout that attention ops share: `[batch, heads, length, size]`."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 
 def split_heads(x: Array, heads: int | None, name: str) -> Array:
@@ -30,7 +29,7 @@ def check_heads(query: Array, key: Array, value: Array) -> None:
         )
 
 
-def grouped_matmul(rows: Array, shared: Array, equation: str, dtype: Any) -> Array:
+def grouped_matmul(rows: Array, shared: Array, equation: str, dtype: DTypeLike) -> Array:
     """Multiplies each head of `rows` by the head of `shared` that its group uses.
 
     A group's heads become more rows of one matmul, so `shared` is never repeated.

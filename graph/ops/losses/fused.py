@@ -112,7 +112,7 @@ class LogProbs(_Tokens):
         temperature: Array | None = None,
         *,
         context: Context,
-    ) -> Any:
+    ) -> Array | tuple[Array, Array]:
         return pallas_ops.log_probs(logits, labels, **self.keywords(context, mask, temperature))
 
 
@@ -132,7 +132,7 @@ class LinearLogProbs(_Head, _Tokens):
         temperature: Array | None = None,
         *,
         context: Context,
-    ) -> Any:
+    ) -> Array | tuple[Array, Array]:
         keywords = self.head_keywords(context, hidden, bias, mask, temperature)
         return pallas_ops.linear_log_probs(hidden, weight, labels, **keywords)
 

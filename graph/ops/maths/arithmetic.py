@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -82,7 +82,7 @@ class Pow(Elementwise, OnnxOp):
         return fold_elementwise(self.on_host, on_device, base, exponent, mixed=True)
 
 
-def _integer_power(xp: Any, power: Callable, base: Value, exponent: Value) -> Value:
+def _integer_power(xp: ModuleType, power: Callable, base: Value, exponent: Value) -> Value:
     """A negative exponent gives a fraction, which is cut to 0 unless the base is 1 or -1."""
     result = power(base, xp.abs(exponent))
     return xp.where((exponent < 0) & (xp.abs(base) > 1), xp.zeros_like(result), result)

@@ -81,28 +81,25 @@ def _integer_mean(x: Array, axes: Axes, count: int) -> Array:
     return whole + ((whole < 0) & (rest > 0))
 
 
-def _extremes(x: Value) -> tuple[Any, Any]:
-    """The least and greatest values of the dtype, which an empty reduction gives."""
-    if x.dtype == bool:
-        return False, True
-    least, greatest = (-np.inf, np.inf) if is_float(x) else ((i := jnp.iinfo(x.dtype)).min, i.max)
-    return x.dtype.type(least), x.dtype.type(greatest)
+class _Extreme(Reduce):
+    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
+        initial = self._identity(x) if 0 in x.shape else None
+        return keeping_nan(getattr(xp, self.function)(x, axes, initial=initial), x, axes)
+
+    def _identity(self, x: Value) -> Value:
+        """What an empty reduction gives: the dtype's least value for a maximum."""
+        if x.dtype == bool:
+            return self.function == "min"
+        low, high = (-np.inf, np.inf) if is_float(x) else ((i := jnp.iinfo(x.dtype)).min, i.max)
+        return x.dtype.type(high if self.function == "min" else low)
 
 
-class ReduceMax(Reduce):
+class ReduceMax(_Extreme, function="max"):
     """The maximum over `axes`: all if there are none, unless `noop_with_empty_axes`."""
 
-    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
-        initial = _extremes(x)[0] if 0 in x.shape else None
-        return keeping_nan(xp.max(x, axes, initial=initial), x, axes)
 
-
-class ReduceMin(Reduce):
+class ReduceMin(_Extreme, function="min"):
     """The minimum over `axes`: all if there are none, unless `noop_with_empty_axes`."""
-
-    def reduce(self, xp: Any, x: Value, axes: Axes) -> Value:
-        initial = _extremes(x)[1] if 0 in x.shape else None
-        return keeping_nan(xp.min(x, axes, initial=initial), x, axes)
 
 
 class ReduceL1(Reduce):

@@ -1,7 +1,8 @@
 """A mixture of experts."""
 
 import math
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from ...op import Array, PositiveInt
 from ..common import require_shape, widened
 from .base import MicrosoftOp, required
 
-_ACTIVATIONS: dict[str, Any] = {
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
     "gelu": jax.nn.gelu,

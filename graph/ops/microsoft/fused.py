@@ -1,7 +1,7 @@
 """Matmuls and convolutions, fused with transposes and activations."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
 import jax.numpy as jnp
 
@@ -119,7 +119,7 @@ class CDist(MicrosoftOp):
 
     metric: Literal["sqeuclidean", "euclidean"] = "sqeuclidean"
 
-    def apply(self, a: Array, b: Array) -> Any:
+    def apply(self, a: Array, b: Array) -> Array:
         if a.ndim != 2 or a.shape[1:] != b.shape[1:]:
             raise ValueError("a and b must be matrices with equally long rows")
         squares = jnp.square(a[:, None] - b).sum(-1)

@@ -1,6 +1,6 @@
 """Norms, fused with the sums before them."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -141,7 +141,7 @@ class SkipGroupNorm(_GroupNorm, max_outputs=2):
     ) -> Value:
         spatial = range(1, x.ndim - 1) if self.channels_last else range(2, x.ndim)
 
-        def per_channel(values: Any) -> Array:
+        def per_channel(values: Array) -> Array:
             return jnp.broadcast_to(jnp.expand_dims(values, spatial), x.shape)
 
         total = x + (per_channel(skip) if skip.ndim == 2 else jnp.broadcast_to(skip, x.shape))

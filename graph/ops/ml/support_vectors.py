@@ -1,6 +1,6 @@
 """Support vector machines, laid out as in LIBSVM."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -134,11 +134,11 @@ def _pairwise_coupling(wins: Array) -> Array:
         slopes = (q * p[:, None]).sum(2)
         return (p * slopes).sum(1, keepdims=True) - slopes
 
-    def improve(i: Any, p: Array) -> Array:
+    def improve(i: Array, p: Array) -> Array:
         step = residual(p)[:, i] / diagonal[:, i]
         return p.at[:, i].add(step) / (1 + step[:, None])
 
-    def iterate(_: Any, p: Array) -> Array:
+    def iterate(_: Array, p: Array) -> Array:
         unconverged = abs(residual(p)).max(1, keepdims=True) >= 0.005 / classes
         return lax.cond(
             unconverged.any(),

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -125,7 +125,7 @@ class TreeEnsembleClassifier(_Trees, Classifier):
         return self.forest(len(self.labels), self.vote_ids)
 
     def classify(self, x: Value) -> tuple[Array, Array]:
-        scores: Any = self._forest.scores(as_rows(x))
+        scores = self._forest.scores(as_rows(x))
         scores += np.array(self.base_values[: self._forest.targets] or 0, scores.dtype)
         if self._forest.targets == len(self.labels):
             return position_of("max", scores, 1), TRANSFORMS[self.post_transform](scores)

@@ -45,7 +45,7 @@ def to_codes(x: Array, zero_point: Array, saturate: bool = True) -> Array:
     return jnp.clip(jnp.round(x) + shift, limits.min, limits.max).astype(zero_point.dtype)
 
 
-def _saturated(x: Array, dtype: Any) -> Array:
+def _saturated(x: Array, dtype: np.dtype) -> Array:
     """`x`, with no gradient where it would round to a code outside the range of `dtype`."""
     limits = (jnp.iinfo if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo)(dtype)
     is_inside = (x >= float(limits.min) - 0.5) & (x <= float(limits.max) + 0.5)
@@ -126,7 +126,7 @@ def _by_row(parameter: Any) -> Any:
     return parameter[0] if parameter.size == 1 else parameter[:, None]
 
 
-def _signed(x: Array, zero_point: Array | None) -> tuple[Array, Any]:
+def _signed(x: Array, zero_point: Array | None) -> tuple[Array, Array | int]:
     """Codes as int8, and the zero point with which they stand for the same numbers."""
     if x.dtype not in (np.int8, np.uint8):
         raise TypeError(f"multiplies int8 or uint8, got {x.dtype}")

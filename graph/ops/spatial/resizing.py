@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -213,10 +213,7 @@ class Upsample(OnnxOp):
 
     mode: Literal["nearest", "linear"] = "nearest"
 
-    @classmethod
-    def from_onnx(cls, node: OnnxNode) -> Op:
-        node.attribute_to_input("scales", 1, np.float32)
-        return super().from_onnx(node)
+    onnx_inputs: ClassVar = {"scales": np.float32}
 
     @property
     def resize(self) -> Resize:

@@ -7,16 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...op import (
-    Array,
-    DType,
-    OnnxOp,
-    ShapeOnly,
-    Static,
-    Value,
-    array_module,
-    canonical,
-)
+from ...op import Array, DType, OnnxOp, ShapeOnly, Static, Value, array_module, canonical
 from ...op.limits import current_budget, extent
 from ...op.values import is_string, narrow
 from ..common import integers, is_float, scalar, widened

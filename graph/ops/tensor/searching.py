@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from numpy.lib.array_utils import normalize_axis_index
 
-from ...op import Array, MaybeStatic, OnnxNode, OnnxOp, Op, Static
+from ...op import Array, MaybeStatic, OnnxOp, Static
 from ...op.values import TensorType, Value, canonical, concrete
 from ..common import is_float, position_of, scalar
 from ..folding import FoldingOp, fold
@@ -61,10 +61,7 @@ class TopK(OnnxOp):
     largest: bool = True
     sorted: bool = True
 
-    @classmethod
-    def from_onnx(cls, node: OnnxNode) -> Op:
-        node.attribute_to_input("k", 1, np.int64)
-        return super().from_onnx(node)
+    onnx_inputs: ClassVar = {"k": np.int64}
 
     def infer(self, x: TensorType, k: TensorType) -> Any:
         if k.value is not None:

@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ...op import Array, OnnxNode, Op, ShapeOnly, Static, TensorType, Value
+from ...op import Array, ShapeOnly, Static, TensorType, Value
 from ...op.limits import MAX_SEQUENCE_LENGTH, require_at_most, require_shape_fits
 from ..common import given_axes, integers, require_positive
 from ..folding import FoldingOp, dimensions, fold
@@ -129,10 +129,7 @@ class Split(FoldingOp, counts_outputs=True):
     axis: int = 0
     num_outputs: int | None = None
 
-    @classmethod
-    def from_onnx(cls, node: OnnxNode) -> Op:
-        node.attribute_to_input("split", 1, np.int64)
-        return super().from_onnx(node)
+    onnx_inputs: ClassVar = {"split": np.int64}
 
     def validate(self) -> None:
         if self.num_outputs is not None:
@@ -167,11 +164,7 @@ class Split(FoldingOp, counts_outputs=True):
 class Slice(FoldingOp):
     """`x[start:end:step]` along each of `axes`; by default, along the first few."""
 
-    @classmethod
-    def from_onnx(cls, node: OnnxNode) -> Op:
-        for position, name in enumerate(("starts", "ends", "axes"), 1):
-            node.attribute_to_input(name, position, np.int64)
-        return super().from_onnx(node)
+    onnx_inputs: ClassVar = dict.fromkeys(("starts", "ends", "axes"), np.int64)
 
     def apply(
         self,
