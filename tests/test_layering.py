@@ -113,10 +113,10 @@ def test_a_folder_has_few_files(package):
 
 def test_no_function_imports_from_graph():
     assert [x for x in INTERNAL if x.in_function] == []
-    # The package itself loads the modules that need an extra on first use, and the patterns'
-    # folder loads its own files.
+    # The package itself loads the modules that need an extra on first use, and the folders of
+    # ops and of patterns load their own files.
     dynamic = {name for name, _, tree in modules("graph") if attributes_of("importlib", tree)}
-    assert dynamic == {"graph", "graph.upward", "graph.passes.patterns"}
+    assert dynamic == {"graph", "graph.upward", "graph.ops", "graph.passes.patterns"}
 
 
 def test_only_graph_tensor_and_op_reach_up():
