@@ -8,6 +8,7 @@ import contextlib
 import functools
 import os
 import pickle
+from collections.abc import Callable
 from typing import IO, Any, ClassVar
 
 import pallas_ops
@@ -24,6 +25,7 @@ from .passes.rewriter import Replacement
 __all__ = ["load"]
 
 State = dict[str, Any]
+_load_build: Callable[..., None] = pickle._Unpickler.dispatch[pickle.BUILD[0]]
 
 
 def load(file: IO[bytes] | str | os.PathLike[str]) -> Any:
@@ -124,7 +126,7 @@ class _Unpickler(pickle._Unpickler):
                 self.stack[-1] = _op_record(instance, state)
             elif isinstance(instance, Weight) and getattr(state["init"], "func", None) is _uniform:
                 state["init"] = uniform(*state["init"].args)
-        pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
+        _load_build(self)
 
     dispatch: ClassVar[dict[int, Any]] = pickle._Unpickler.dispatch | {pickle.BUILD[0]: load_build}
 
