@@ -11,7 +11,7 @@ import pallas_ops
 from ...op import Array, Context, DType, Fixed, Op
 
 
-class _Loss(Op, has_kernel=True):
+class FusedLoss(Op, has_kernel=True, abstract=True):
     def keywords(self, context: Context, *optional: Array | None) -> dict[str, Any]:
         """The optional inputs come in the order of `apply`."""
         names = self.schema().names[self.schema().required :]
@@ -19,7 +19,7 @@ class _Loss(Op, has_kernel=True):
         return self.settings() | inputs | {"implementation": context.implementation}
 
 
-class _Head(_Loss):
+class _Head(FusedLoss):
     _: dataclasses.KW_ONLY
     compute_dtype: DType | None = None
     logits_dtype: DType | None = None
@@ -36,7 +36,7 @@ class _Head(_Loss):
         return keywords
 
 
-class _CrossEntropy(_Loss):
+class _CrossEntropy(FusedLoss):
     reduction: Literal["mean", "sum", "none"] = "mean"
     _: dataclasses.KW_ONLY
     ignore_index: int | None = -100
@@ -92,7 +92,7 @@ class LinearCrossEntropy(_Head, _CrossEntropy):
         return pallas_ops.linear_cross_entropy(hidden, weight, labels, **keywords)
 
 
-class _Tokens(_Loss):
+class _Tokens(FusedLoss):
     _: dataclasses.KW_ONLY
     ignore_index: int | None = -100
     softcap: float | None = None
@@ -167,7 +167,7 @@ class LinearTokenLoss(_Head, _Tokens):
         return tuple(jax.tree.leaves(result)) if self.has_aux else result
 
 
-class _Distillation(_Loss):
+class _Distillation(FusedLoss):
     reduction: Literal["mean", "sum", "none"] = "mean"
     _: dataclasses.KW_ONLY
     beta: float = 0.0

@@ -150,6 +150,7 @@ CASES = [
     (lambda x: ops.ByMode()(x, -x), X),
     (ops.Assign(), X),
     (lambda x: ops.Gather(1, padding_idx=0)(x, np.int32([0, 2])), X),
+    (ops.Scatter(2), X, X.argsort(2)[..., :3].astype(np.int32), -X[..., :3]),
     (lambda x: (ops.ReduceMean(1)(x), ops.Unsqueeze(0)(x), ops.CumSum()(x)), X),
     (lambda x: (ops.Softmax(1, flatten=True)(x), *ops.Split(1, 2)(x)), X),
     (lambda x: ops.Gemm(0.5, 2, trans_b=True)(x, normal(3, 7), normal(3)), X),
