@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from ..core.dispatch import Implementation, resolve
+from ..core.dispatch import Implementation, always_jit, resolve
 from ..core.jax_private import is_transpose
 from ..core.operands import INTEGERS, as_array, compute_type, is_float, is_python_number
 from ..core.partition import MeshAxes, PyTree, mesh_axes
@@ -169,7 +169,7 @@ def read_arguments(
             raise ValueError(f"{op}: class_weights has shape {table.shape}, but needs ({vocab},).")
         if is_own_mean and probabilities is None:
             checks.mean_weights(op, "class_weights", table)
-            table = jnp.where(table < 0, jnp.nan, table)
+            table = _nan_if_negative(table)
     if label_weight is not None:
         label_weight = checks.by_row(op, "label_weight", label_weight, rows)
     if denominator is not None:
@@ -178,6 +178,11 @@ def read_arguments(
     factors = _temperature(op, temperature, rows, counted), weights, label_weight, table
     arrays = [None if x is None else jnp.asarray(x, dtype) for x in factors]
     return loss, Batch._make((columns, *arrays, probabilities, denominator, (), ()))
+
+
+@always_jit  # Or `debug_nans` would stop at the constant.
+def _nan_if_negative(x: Array) -> Array:
+    return jnp.where(x < 0, jnp.nan, x)
 
 
 def _axis_name(op: str, axis_name: Hashable | None) -> MeshAxes:

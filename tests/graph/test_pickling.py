@@ -61,7 +61,8 @@ def test_a_model_that_has_run_pickles_as_a_fresh_one_and_gives_the_same(build):
     model = g.compile()
     size = len(pickle.dumps(model))
     params, state = model.init(KEY)
-    run = {"params": params, "state": state, "inputs": inputs, "training": True}
+    run = {"params": params, "state": state, "inputs": inputs}
+    run["training"] = build is not models.fused  # That one is for inference.
     expected = models.results(model, run)
     assert len(pickle.dumps(model)) == size
     assert_close(models.results(repickled(model), run), expected, 1e-7)
