@@ -266,6 +266,33 @@ def distilled_head(tokens: int, width: int, vocab: int, dtype: str, beta: float)
     )
 
 
+def padded_mlp(tokens: int, width: int, inner: int, dtype: str, masked: int) -> Case:
+    def inputs() -> tuple[Array, ...]:
+        shapes = (width, inner), (width, inner), (inner, width)
+        weights = [normal(shape, dtype, i + 1, shape[0] ** -0.5) for i, shape in enumerate(shapes)]
+        return normal((tokens, width), dtype), *weights, _labels(tokens, 2, masked) >= 0
+
+    def ours(x: Array, *others: Array) -> Array:
+        return pallas_ops.masked_map(lambda x: rivals.mlp(x, *others[:3]), x, mask=others[3])
+
+    def dense(x: Array, *others: Array) -> Array:
+        return jnp.where(others[3][:, None], rivals.mlp(x, *others[:3]), 0)
+
+    # The barrier stands for the rest of a model, without which XLA would share the two passes.
+    def step(function: Function) -> Function:
+        return with_gradients(lambda *xs: jax.lax.optimization_barrier(function(*xs)))
+
+    return Case(
+        f"masked_map of a gated MLP, {tokens} tokens ({masked} masked), H={width}, {dtype}",
+        inputs,
+        {"ours": step(ours)},
+        {"plain XLA": step(dense), "checkpointed": step(jax.checkpoint(dense))},
+        memory_bound=False,
+        tolerance_factor=64 if dtype == "float32" else 8,
+        cpu_rounds=5,
+    )
+
+
 def _call_torch(name: str, torch: ModuleType, *operands: "Tensor | float") -> "Tensor":
     module = torch.nn.functional if name in (*ACTIVATIONS, "threshold") else torch
     return getattr(module, TORCH_NAMES.get(name, name))(*operands)
@@ -361,6 +388,7 @@ def catalogue(on_gpu: bool, shrink: int) -> Iterator[Case]:
     for loss_of_head in head, grpo:
         yield from (loss_of_head(tokens, 576, 49152, "float32", n) for n in (0, tokens // 2))
     yield from (head(max(few // shrink, 2), 576, 49152, "float32") for few in (64, 256))
+    yield from (padded_mlp(2 * tokens, 576, 1536, "float32", n * tokens // 2) for n in (0, 2, 3))
     yield distillation(max(128 // shrink, 1), 49152, "float32", 0.5)
     yield distilled_head(max(tokens // 4, 2), 576, 49152, "float32", 0.0)
     rows, columns, dtype = (8192, 14336, "bfloat16") if on_gpu else (1024, 4096, "float32")

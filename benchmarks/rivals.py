@@ -1,11 +1,16 @@
 """The same work as our ops do, written as well as we know how in optax and in plain JAX."""
 
 import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+
+if TYPE_CHECKING:
+    from examples.lm.llama import Config
 
 IGNORE = -100
 
@@ -120,3 +125,38 @@ def select_by_scatter(x: Array, mask: Array) -> Array:
 
 def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     return jnp.where(mask, source[jnp.cumsum(mask) - 1], x)
+
+
+def mlp(x: Array, gate: Array, up: Array, down: Array) -> Array:
+    return silu_gate(x @ gate, x @ up) @ down
+
+
+def llama_loss(
+    config: "Config", wrap: Callable, params: dict[str, Array], tokens: Array, labels: Array
+) -> Array:
+    """The example's decoder, with `wrap`, such as `jax.checkpoint`, around each layer."""
+    size, positions = config.head_dim, jnp.arange(tokens.shape[1])[:, None, None]
+    angles = positions * config.rope_theta ** -(jnp.arange(0, size, 2) / size)
+
+    def norm(x: Array, weight: Array) -> Array:
+        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + config.rms_norm_eps) * weight
+
+    def rotated(x: Array) -> Array:
+        (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+
+    def layer(x: Array, w: dict[str, Array]) -> Array:
+        normed = norm(x, w["input_layernorm"])
+        q, k, v = ((normed @ w[f"{n}_proj"].T).reshape(*tokens.shape, -1, size) for n in "qkv")
+        mixed = jax.nn.dot_product_attention(rotated(q), rotated(k), v, is_causal=True)
+        x += mixed.reshape(*tokens.shape, -1) @ w["o_proj"].T
+        weights = (w[f"{name}_proj"].T for name in ("gate", "up", "down"))
+        return x + mlp(norm(x, w["post_attention_layernorm"]), *weights)
+
+    table = params["model.embed_tokens.weight"]
+    x = table[tokens]
+    for index in range(config.num_hidden_layers):
+        own = {name.split(".")[-2]: w for name, w in params.items() if f"layers.{index}." in name}
+        x = wrap(layer)(x, own)
+    hidden = norm(x, params["model.norm.weight"]).reshape(-1, config.hidden_size)
+    return plain_linear_cross_entropy(hidden, table, labels.ravel())

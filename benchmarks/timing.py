@@ -15,18 +15,18 @@ class Call(NamedTuple):
     wait: Callable[[object], object] = jax.block_until_ready
 
 
-def take_turns(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
+def take_turns(calls: Mapping[str, Call], rounds: int, warm_up: bool = True) -> dict[str, float]:
     """The median seconds of each on the host's clock, after one call to warm it up."""
     seconds: dict[str, list[float]] = {name: [] for name in calls}
     order = random.Random(0)  # Varied, since each call leaves the caches and the heap to the next.
-    for _ in range(1 + rounds):
+    for _ in range(warm_up + rounds):
         for name, (function, arguments, wait) in order.sample(list(calls.items()), len(calls)):
             wait(inputs := arguments())
             start = time.perf_counter()
             wait(result := function(*inputs))
             seconds[name].append(time.perf_counter() - start)
             del inputs, result  # Freeing them isn't timed.
-    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+    return {name: statistics.median(times[warm_up:]) for name, times in seconds.items()}
 
 
 def compare(

@@ -9,7 +9,7 @@ To fine-tune a Llama, Qwen2 or Qwen3 on lines of {"messages": [...]}, and save i
     python examples/train_lm.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl
 
 That is one pass over the file, unless --epochs asks for more.
-Add --lora 16, --gradient-checkpointing and --pack to make it smaller and faster.
+Padding is skipped. Add --lora 16, --gradient-checkpointing and --pack to make it smaller and faster.
 
 For several hosts, run the same command on each, with its own --process-id:
 
@@ -43,7 +43,7 @@ from lm.resume import Snapshots, Tree
 from lm.sampling import Sampler
 from tqdm import tqdm
 
-from graph import Graph, Model, checkpoint, lora, merge_lora, mixed_precision
+from graph import Graph, Model, checkpoint, lora, merge_lora, mixed_precision, skip_padding
 
 Params = dict[str, jax.Array]
 REPLICATED, BY_ROWS = PartitionSpec(), PartitionSpec("data")
@@ -51,6 +51,9 @@ REPLICATED, BY_ROWS = PartitionSpec(), PartitionSpec("data")
 
 def training_graph(config: llama.Config, args: argparse.Namespace) -> Graph:
     g = llama.loss_graph(config, args.dtype, args.pack)
+    if args.data and args.skip_padding and not args.pack:
+        # The pass also keeps what these rows attend to, which is their prompts.
+        g = skip_padding(g, g.tensor("labels") != lm.data.IGNORE)
     if args.lora:
         g = lora(g, args.lora_targets, rank=args.lora)
     if args.mixed_precision:

@@ -12,7 +12,7 @@ from .op import Context, Op, Static, TensorType, Weight
 from .op.pickling import publish as _publish
 from .op.values import NodeError
 from .ops.composite import is_fusable_elementwise
-from .passes import checkpoint, cut, lora, merge_lora, mixed_precision
+from .passes import checkpoint, cut, lora, merge_lora, mixed_precision, skip_padding
 
 if TYPE_CHECKING:
     from . import nnx as nnx
@@ -49,6 +49,7 @@ __all__ = [
     "mixed_precision",
     "ops",
     "passes",
+    "skip_padding",
 ]
 _publish(globals())
 

@@ -58,6 +58,7 @@ from .pointwise.arithmetic import (
     sub,
 )
 from .pointwise.elementwise import elementwise
+from .skipping.masked_map import masked_map
 
 __all__ = [
     "CrossEntropyStats",
@@ -98,6 +99,7 @@ __all__ = [
     "log_probs",
     "logsigmoid",
     "masked_fill",
+    "masked_map",
     "masked_scatter",
     "masked_select",
     "maximum",

@@ -152,6 +152,18 @@ def _compaction() -> Iterator[Case]:
     yield Case("compaction", "masked_scatter", ops.masked_scatter, [x, mask, x])
 
 
+def _kept_rows() -> Iterator[Case]:
+    def mlp(x: Array, mask: Array, up: Array, down: Array) -> Array:
+        def layer(x: Array) -> Array:
+            return ops.silu_gate(*jnp.split(x @ up, 2, -1)) @ down
+
+        return ops.masked_map(layer, x, mask=mask, chunk_size=16)
+
+    weights = _normal("float32", 32, 256, scale=1 / 8), _normal("float32", 128, 32, scale=1 / 8)
+    operands = [_normal("float32", 3, 25, 32), _mask(3, 25), *weights]
+    yield Case("kept rows", "masked_map, with a kernel in its loop", mlp, operands, slack=8)
+
+
 def _buffers() -> Iterator[Case]:
     """Kernels whose operands and results XLA could place inside, or on top of, other arrays."""
 
@@ -208,6 +220,7 @@ CASES = [
     *_distillation(),
     *_elementwise(),
     *_compaction(),
+    *_kept_rows(),
     *_buffers(),
 ]
 

@@ -43,6 +43,11 @@ class Sizes:
             return [cases.grpo(8, 16, 64, BF16, 2)]
         return [cases.grpo(8192, 4096, LLAMA_3, BF16, 3000), cases.log_probs(4096, LLAMA_3, BF16)]
 
+    def padded_mlp(self, masked: int) -> Case:
+        if self.small:
+            return cases.padded_mlp(8, 16, 32, BF16, 3)
+        return cases.padded_mlp(16384, 2048, 8192, BF16, masked)
+
     def attention(self, tokens: int, window: int | None = None) -> Case:
         if self.small:
             return attention.case(272, with_cudnn=False, shrink=8)
@@ -78,6 +83,7 @@ def checked(sizes: Sizes) -> list[Case]:
         sizes.row_losses(128, 262144, "float16"),
         sizes.row_losses(65536, 1000),
         sizes.head(16384, 576, 49152),
+        sizes.padded_mlp(7000),
         *sizes.post_training(),
         *sizes.distillation(),
         *cases.gate(sizes.activations, BF16),
@@ -92,6 +98,8 @@ def timed(sizes: Sizes) -> list[Case]:
         sizes.head(4096),
         sizes.head(16384),
         sizes.head(1024),
+        sizes.padded_mlp(8192),
+        sizes.padded_mlp(0),
         sizes.loss(8192, GPT_2),
         sizes.attention(4096),  # Not in `checked`: cuDNN's bits may differ between runs.
         sizes.attention(4096, window=1023),

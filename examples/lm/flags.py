@@ -31,6 +31,7 @@ def parse(argv: list[str] | None, description: str) -> argparse.Namespace:
     add("--implementation", choices=["mosaic_gpu", "interpret", "xla", "reference"])
     add("--dtype", choices=["float32", "bfloat16"], default="float32", help="of the activations")
     add("--mixed-precision", action="store_true", help="products in bfloat16, the rest in float32")
+    add("--no-skip-padding", dest="skip_padding", action="store_false", help="compute padding too")
     add("--gradient-checkpointing", action="store_true", help="recompute each layer's activations")
     add("--lora", type=positive(int), metavar="RANK", help="train only adapters of this rank")
     add("--lora-targets", metavar="REGEX", help="default: _proj, which is all")

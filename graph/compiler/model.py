@@ -52,6 +52,7 @@ from ..passes.adapters import adapter_names
 from ..passes.checkpointing import run_checkpointed
 from ..passes.modes import depends_on_mode, in_mode
 from ..passes.naming import listing
+from ..passes.padding import skipping_padding
 from ..passes.precision import full_precision_nodes
 from ..passes.trainability import statistics_problems, warn_of, when_differentiated
 
@@ -321,7 +322,7 @@ class Model:
         for edge in self._constants():
             if isinstance(value := evaluation.values.get(edge), jax.Array):
                 evaluation.values[edge] = jax.lax.optimization_barrier(value)
-        stop = run_checkpointed(evaluation, start)
+        stop = run_checkpointed(skipping_padding(evaluation, start), start)
         produced = {edge: value for edge, value in evaluation.values.items() if edge not in given}
         needed = self._schedule.still_needed(produced, stop)
         return _wrap_static((stop, needed, evaluation.updates))

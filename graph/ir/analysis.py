@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def live_nodes(graph: Graph, keep: Sequence[Node] = ()) -> list[Node]:
     """The nodes that the outputs and `keep` depend on, producers first."""
     order = graph.topological_sort()
-    live = {edge.node for edge in graph.outputs} | {node.index for node in keep}
+    live = {edge.node for edge in graph.roots} | {node.index for node in keep}
     for index in reversed(order):
         if index in live:
             live.update(graph.nodes[index].producers)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
+import copy
 import dataclasses
 import functools
 import warnings
 from collections.abc import Mapping, MutableMapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +49,7 @@ class Schedule:
         self.steps = [n for n in nodes if not isinstance(n.op, Input | Constant | Parameter)]
         self.wanted_static = wanted_static(nodes)
         self.last_use = {edge: i for i, node in enumerate(self.steps) for edge in node.inputs}
-        self.last_use.update(dict.fromkeys(graph.outputs, len(self.steps)))
+        self.last_use.update(dict.fromkeys(graph.roots, len(self.steps)))
         # A node's random key derives from its name. Names may repeat, so each gets a number.
         self.streams: dict[int, str] = {}
         seen: collections.Counter[str] = collections.Counter()
@@ -74,6 +75,13 @@ class Evaluation:
     weights: Mapping[str, Array]
     values: MutableMapping[Edge, Value]
     updates: MutableMapping[str, Array] = dataclasses.field(default_factory=dict)
+
+    def fork(self) -> Self:
+        """An evaluation that goes on from this one, and keeps what it computes to itself."""
+        inner = copy.copy(self)
+        inner.values = collections.ChainMap({}, self.values)
+        inner.updates = collections.ChainMap({}, self.updates)
+        return inner
 
     def has(self, edge: Edge | None) -> bool:
         if edge is None or edge in self.values:

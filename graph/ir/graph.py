@@ -26,6 +26,8 @@ from .policy import Policy
 from .tensor import Edge, Tensor
 
 Origin = Literal["recorded", "onnx"]
+#: The entry of `value_names` that `skip_padding` makes.
+PADDING_MASK = "skip_padding.mask"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -71,6 +73,10 @@ class Node:
     @property
     def producers(self) -> list[int]:
         return [edge.node for edge in self.inputs if edge]
+
+    @property
+    def results(self) -> list[Edge]:
+        return [Edge(self.index, i) for i in range(self.num_outputs)]
 
     @property
     def tied_edges(self) -> dict[str, Edge]:
@@ -365,6 +371,15 @@ class Graph:
     @property
     def input_names(self) -> list[str]:
         return [node.name for node in self.inputs]
+
+    @property
+    def padding_mask(self) -> Edge | None:
+        return self.value_names.get(PADDING_MASK)
+
+    @property
+    def roots(self) -> list[Edge]:
+        """What a run has to compute."""
+        return [*self.outputs, *filter(None, [self.padding_mask])]
 
     def weights(self) -> dict[str, Weight]:
         """Every weight, under its name in a checkpoint."""

@@ -9,6 +9,7 @@ from .checkpointing import checkpoint
 from .conv_bn_silu import fuse_conv_bn_silu
 from .cutting import cut
 from .elementwise_chains import fuse_elementwise_chains
+from .padding import skip_padding
 from .patterns import prepare_for_compiling
 from .precision import mixed_precision
 from .rewriter import Rewriter, rewrite
@@ -24,5 +25,6 @@ __all__ = [
     "mixed_precision",
     "prepare_for_compiling",
     "rewrite",
+    "skip_padding",
 ]
 publish(globals())

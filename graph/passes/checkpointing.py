@@ -1,22 +1,24 @@
 """Gradient checkpointing: the pass, which steps form a block, and running one."""
 
-import collections
 import copy
 import itertools
 import math
 import re
+from collections import ChainMap
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 import numpy as np
 
 import pallas_ops
 
-from ..ir import Edge, Graph, Node
+from ..ir import Graph, Node
 from ..ir.evaluation import Evaluation, Schedule
 from ..op.limits import current_budget, spending
 from ..op.values import Value
 from .naming import compile_pattern, listing
+from .padding import SAVED
 from .rewriter import with_policy
 
 # The limits on a block's size that are tried, as shares of the whole: each is √2 below the last.
@@ -25,6 +27,7 @@ _BUDGETS = 2.0 ** -np.arange(0, 10, 0.5)
 _TYPICAL_SIZE = 256
 # Planning is quadratic in the places to cut at. The best plan for n steps has about √n cuts.
 _MAX_CANDIDATES = 1024
+_POLICY = jax.checkpoint_policies.save_only_these_names(SAVED)
 
 #: For each step, the bytes and the last reader of each of its results.
 Steps = Sequence[Sequence[tuple[int, int]]]
@@ -80,28 +83,19 @@ def _run_block(evaluation: Evaluation, start: int, stop: int) -> int:
 
     def block() -> list[jax.Array]:
         nonlocal leaves, structure
-        inner, values, updates = _fork(evaluation)
+        inner = evaluation.fork()
         end = inner.run(start, stop)
+        values, updates = (cast(ChainMap, x).maps[0] for x in (inner.values, inner.updates))
         results = end, evaluation.schedule.still_needed(values, end), updates
         leaves, structure = jax.tree.flatten(results)
         return list(filter(_is_traced, leaves))
 
-    arrays = iter(jax.checkpoint(block)())
+    arrays = iter(jax.checkpoint(block, policy=_POLICY)())
     merged = [next(arrays) if _is_traced(x) else x for x in leaves]
     end, values, updates = jax.tree.unflatten(structure, merged)
     evaluation.values.update(values)
     evaluation.updates.update(updates)
     return end
-
-
-def _fork(evaluation: Evaluation) -> tuple[Evaluation, dict[Edge, Value], dict[str, jax.Array]]:
-    """An evaluation that goes on from this one, and the dicts that take its values and updates."""
-    values: dict[Edge, Value] = {}
-    updates: dict[str, jax.Array] = {}
-    inner = copy.copy(evaluation)
-    inner.values = collections.ChainMap(values, evaluation.values)
-    inner.updates = collections.ChainMap(updates, evaluation.updates)
-    return inner, values, updates
 
 
 def _is_traced(value: Value) -> bool:
@@ -136,10 +130,9 @@ def _measure(evaluation: Evaluation, start: int) -> Steps:
     schedule, results = evaluation.schedule, []
 
     def trace() -> None:
-        inner, _, _ = _fork(evaluation)
-        for node in schedule.steps[start : inner.run(start)]:
-            edges = [Edge(node.index, i) for i in range(node.num_outputs)]
-            read = [edge for edge in edges if edge in schedule.last_use]
+        inner = evaluation.fork()
+        for node in schedule.steps[start : Evaluation.run(inner, start)]:  # Skipping no node.
+            read = [edge for edge in node.results if edge in schedule.last_use]
             results.append([(_bytes(inner.values[e]), schedule.last_use[e] - start) for e in read])
 
     with spending(copy.copy(current_budget())):  # The steps spend again when they really run.

@@ -30,6 +30,12 @@ def cut(graph: Graph, outputs: Values, inputs: Values | None = None) -> Graph:
     if inputs is not None and missing:
         raise ValueError(f"cut: the outputs also depend on {', '.join(missing)}; add to inputs.")
 
+    if mask := graph.padding_mask:  # It stays if it needs no further input or weight.
+        with_mask = _between(graph, starts, [mask, *(edge for _, edge in ends)])
+        extra = set(with_mask).difference(needed)
+        if not any(isinstance(node.op, Input) or node.weight_names for node in extra):
+            needed = with_mask
+
     rewriter = Rewriter(graph)
     for edge, name in starts.items():
         tensor = Tensor(graph, edge)

@@ -81,7 +81,7 @@ class Rewriter:
 
     @functools.cached_property
     def _outputs(self) -> set[int]:
-        return {edge.node for edge in self.source.outputs}
+        return {edge.node for edge in self.source.roots}
 
     def analysis(self, analyse: Callable[[Graph], T]) -> T:
         """`analyse(source)`, which is computed once."""
@@ -137,7 +137,7 @@ class Rewriter:
     def run(self) -> Graph:
         source = self.source
         nodes = live_nodes(source, keep=source.inputs if self._prune else source.nodes)
-        self._uses.update(edge.node for edge in source.outputs)
+        self._uses.update(edge.node for edge in source.roots)
         self._uses.update(edge.node for node in nodes for edge in node.inputs if edge)
         replacements = {
             node.index: self._rule(self, node)

@@ -32,11 +32,12 @@ def differentiable_as(
         leaves, tree = jax.tree.flatten(operands)
         jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*operands)
 
-        def flat_reference(*leaves: Array) -> list[Array]:
-            return jax.tree.leaves(reference(*jax.tree.unflatten(tree, leaves)))
+        def flat(form: Callable[..., Result]) -> Callable[..., list[Array]]:
+            return lambda *leaves: jax.tree.leaves(form(*jax.tree.unflatten(tree, leaves)))
 
-        flat = _call.bind(*leaves, jaxpr=jaxpr, reference=flat_reference)
-        return jax.tree.unflatten(jax.tree.structure(results), flat)
+        # `function` is kept for `jaxprs.unsharded`, which traces it again on another mesh.
+        found = _call.bind(*leaves, jaxpr=jaxpr, reference=flat(reference), function=flat(function))
+        return jax.tree.unflatten(jax.tree.structure(results), found)
 
     return call
 
@@ -54,7 +55,7 @@ def load_flags(saved: Array) -> list[bool]:
     return [bool(flag) for flag in saved.shape[1:]]
 
 
-def _run(*operands: Array, jaxpr: Any, reference: Any = None) -> Any:
+def _run(*operands: Array, jaxpr: Any, **_: object) -> Any:
     return jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *operands)
 
 
@@ -63,7 +64,7 @@ def _run_eagerly(*operands: Array, **params: Any) -> Any:
         return jax.jit(lambda *operands: _call.bind(*operands, **params))(*operands)
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], jaxpr: Any, reference: Any) -> Any:
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], reference: Any, **_: object) -> Any:
     moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
 
     def of_moving(chosen: dict[int, Array]) -> list[Array]:
@@ -89,7 +90,7 @@ def _batch(mapped: Any, operands: Sequence[Array], axes: Sequence[Any], **params
 
 
 _call.def_impl(_run_eagerly)
-_call.def_effectful_abstract_eval(lambda *_, jaxpr, reference: (jaxpr.out_avals, jaxpr.effects))
+_call.def_effectful_abstract_eval(lambda *_, jaxpr, **forms: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(_call, mlir.lower_fun(_run, multiple_results=True))
 _call.to_lojax = _run  # type: ignore[method-assign]  # As for `custom_vjp`, after every transform.
 ad.primitive_jvps[_call] = _jvp

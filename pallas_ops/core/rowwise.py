@@ -13,10 +13,24 @@ from jax.custom_batching import custom_vmap
 
 from .derivatives import differentiable_as
 from .dispatch import Backend, Forms, resolve
+from .jaxprs import primitives
 from .operands import is_symbolic
 from .partition import Signature, dims_of, partition, vary_over, varying_axes
+from .row_axes import PRIME, Layout, Lost, Rows, follow_rows, leading
 
-__all__ = ["Backend", "Forms", "RowOp", "resolve"]
+__all__ = [
+    "PRIME",
+    "Backend",
+    "Forms",
+    "Layout",
+    "Lost",
+    "RowOp",
+    "Rows",
+    "follow_rows",
+    "leading",
+    "primitives",
+    "resolve",
+]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,11 +25,14 @@ class Costs(NamedTuple):
     temporaries: int
 
 
-def costs(program, kept_rows=None):
-    """`kept_rows`, of this device's, decides the loops and branches that skip dropped rows."""
+def costs(program, kept_rows=None, without=None):
+    """`kept_rows`, of this device's, decides the loops and branches that skip dropped rows.
+
+    What is under a name scope that contains `without` is left out.
+    """
     [entry] = re.findall(r"^ENTRY (%[\w.-]+)", program.hlo, re.M)
     held = max((kernel.shared_bytes for kernel in program.kernels), default=0)
-    totals = _Walk(hlo.parse(program.hlo), kept_rows, held).run(entry)
+    totals = _Walk(hlo.parse(program.hlo), kept_rows, held, without).run(entry)
     return Costs(*totals, program.memory.temp_size_in_bytes)
 
 
@@ -71,10 +74,19 @@ class _Walk(NamedTuple):
     computations: dict
     kept_rows: int
     held_bytes: int  # How much of a row a kernel keeps in shared memory.
+    without: str | None
 
     def run(self, name):
         nodes, total = self.computations[name], np.zeros(4)
-        control = [x for x in nodes.values() if x.op in ("while", "conditional")]
+        counted = [x for x in nodes.values() if not (self.without and self.without in x.attributes)]
+        control = []
+        for node in (x for x in counted if x.op in ("while", "conditional")):
+            if found := re.search(r'masked_map_by_(\d+)/while"', node.attributes):
+                total += math.ceil(self.kept_rows / int(found[1])) * self.run(
+                    *_called(node, "body")
+                )
+            else:
+                control.append(node)
         for node, following in zip(control, [*control[1:], None], strict=False):
             if node.op == "while":
                 trips = _known_trips(node) or self._full_chunks(node)[0]
@@ -84,7 +96,7 @@ class _Walk(NamedTuple):
             rows = self._full_chunks(following)[1] if is_loop else self.kept_rows
             branches = _called(node, "branch_computations")
             total += self.run(next(x for x in branches if self._rows(x) >= rows))
-        for node in nodes.values():
+        for node in counted:
             if node.op in ("async-start", "call"):
                 total += self.run(*_called(node, "(?:calls|to_apply)"))
             flops = self._flops(nodes, node)

@@ -1,6 +1,9 @@
 """Softmax attention on arrays, and the choice among its dense, blockwise and cuDNN forms."""
 
+import contextlib
+import contextvars
 import math
+from collections.abc import Callable, Iterator
 
 import jax
 from jax import Array
@@ -18,6 +21,19 @@ FEW_SCORES = 256 * 256
 # costs several launches and a wait for the host, which a large one hides.
 CPU_TILE, ACCELERATOR_TILE = 2**20, 2**25
 SMALLEST_BLOCK, LARGEST_BLOCK = 128, 1024
+
+Form = Callable[[Array, Array, Array, Scoring], Array]
+#: What runs in the place of every form, while a pass looks at attention's operands.
+stand_in: contextvars.ContextVar[Form | None] = contextvars.ContextVar("stand_in", default=None)
+
+
+@contextlib.contextmanager
+def replaced_by(form: Form) -> Iterator[None]:
+    token = stand_in.set(form)
+    try:
+        yield
+    finally:
+        stand_in.reset(token)
 
 
 def attention(
@@ -41,6 +57,8 @@ def attention(
             and "reference" is the plain formula, which holds all the scores.
     """
     check_heads(query, key, value)
+    if replacement := stand_in.get():
+        return replacement(query, key, value, scoring)
     key, value = scoring.zero_masked_keys(query, key, value)
     implementation = implementation or get_default_implementation()
     if cudnn or (cudnn is None and implementation in (None, "mosaic_gpu")):

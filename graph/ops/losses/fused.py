@@ -1,10 +1,12 @@
 """The losses of `pallas_ops`. An op's fields and optional inputs are its function's keywords."""
 
 import dataclasses
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 
 import pallas_ops
 
@@ -12,6 +14,20 @@ from ...op import Array, Context, DType, Fixed, Op
 
 
 class FusedLoss(Op, has_kernel=True, abstract=True):
+    def counted_rows(self, rows: tuple[int, ...], inputs: Mapping[str, Array]) -> Array:
+        """True for each row that the loss may depend on, given its inputs by name."""
+        counted, labels = jnp.ones(rows, bool), inputs.get("labels")
+        ignored = self.settings()["ignore_index"]
+        if labels is not None and labels.dtype.kind in "iu" and ignored is not None:
+            is_label = labels.astype(int) != ignored
+            counted &= is_label.any(range(len(rows), labels.ndim))
+        for name in sorted({"mask", "token_weights"} & inputs.keys()):
+            counted &= inputs[name] != 0
+        for name, is_inside in ("loss_start", operator.ge), ("loss_end", operator.lt):
+            if name in inputs:
+                counted &= is_inside(jnp.arange(rows[-1]), inputs[name][..., None])
+        return counted
+
     def keywords(self, context: Context, *optional: Array | None) -> dict[str, Any]:
         """The optional inputs come in the order of `apply`."""
         names = self.schema().names[self.schema().required :]

@@ -21,6 +21,7 @@ from ...op import (
     OnnxWriter,
     Op,
     PositiveInt,
+    Value,
     Weight,
     is_static,
     uniform,
@@ -183,17 +184,22 @@ class Dropout(OnnxOp):
         *,
         context: Context,
     ) -> Array | tuple[Array, Array]:
-        active = next(
-            m for m in (training_mode, self.training_mode, context.training) if m is not None
-        )
-        p: Any = self.p if ratio is None else ratio.reshape(()).astype(jnp.float32)
-        if (is_static(active) and not np.any(active)) or (is_static(p) and p == 0):
+        if self.is_idle(context, ratio, training_mode):
             y, kept = x, jnp.ones(x.shape, bool)
         else:
-            p = jnp.where(jnp.any(active), p, 0)
+            p = self.p if ratio is None else ratio.reshape(()).astype(jnp.float32)
+            p = jnp.where(jnp.any(self._mode(context, training_mode)), p, 0)
             kept = jax.random.uniform(context.key, x.shape, jnp.float32) >= p
             y = jnp.where(kept, x / jnp.where(p < 1, 1 - p, 1), 0).astype(x.dtype)
         return (y, kept) if self.return_mask else y
+
+    def is_idle(self, context: Context, ratio: Value = None, training_mode: Value = None) -> bool:
+        """Whether it is known, while tracing, to drop nothing."""
+        is_off = is_static(mode := self._mode(context, training_mode)) and not np.any(mode)
+        return is_off or (ratio is None and self.p == 0)
+
+    def _mode(self, context: Context, given: Value) -> Value:
+        return next(x for x in (given, self.training_mode, context.training) if x is not None)
 
     @classmethod
     def from_onnx(cls, node: OnnxNode) -> Op:

@@ -40,7 +40,7 @@ def attention(match: Match) -> Replacement | None:
                 return None
             path.append(check)
         path.append(node)
-    if any(map(match.rewriter.is_output, path[:-1])):
+    if any(map(match.rewriter.is_output, path[:-1])) or sum(x.op.random for x in path) > 1:
         return None
     return SpelledOutAttention.replacing(match.rewriter, path, masks)
 
@@ -54,8 +54,11 @@ def _nan_check(where: Node) -> Node | None:
 class SpelledOutAttention(Region):
     """From `query @ keys` to `probabilities @ value`. With few scores, the members just run.
 
-    Not so in a half type, to which they would round the scores, and in float16 overflow.
+    Not so in a half type, to which they would round the scores, and in float16 overflow. They
+    also run while a dropout among them is active.
     """
+
+    random = True
 
     def fallback_context(self, context: Context) -> Context:
         overflows = context.compute_dtype == np.float16
@@ -68,7 +71,10 @@ class SpelledOutAttention(Region):
             require(is_float(x) and x.ndim >= 2 and all(isinstance(n, int) for n in x.shape))
         has_many = query.shape[-2] * keys.shape[-1] > dispatch.FEW_SCORES
         is_half = context.compute_dtype is not None or query.dtype.itemsize < 4
-        require(is_half or (has_many and context.implementation != "reference"))
+        if not dispatch.stand_in.get():  # That wants only to see the operands and the masks.
+            require(is_half or (has_many and context.implementation != "reference"))
+            for op, operands, *_ in steps:
+                require(not isinstance(op, ops.Dropout) or op.is_idle(context, *operands[1:]))
         require(query.shape[-1] == keys.shape[-2] and keys.shape[-1] == value.shape[-2])
         scores = _Scores(query, keys)
         softmax = next(i for i, step in enumerate(steps) if type(step.op) is ops.Softmax)

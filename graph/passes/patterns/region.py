@@ -35,11 +35,6 @@ def _can_fuse(node: Node) -> bool:
     op = node.op
     if node.num_outputs > 1:
         return False
-    if isinstance(op, ops.Dropout):  # Only if it is off.
-        if node.num_arguments < 3 or not (edge := node.inputs[2]):
-            return op.training_mode is False
-        mode = node.graph.nodes[edge.node].op
-        return isinstance(mode, ops.Constant) and not mode.value.any()
     if isinstance(op, ops.Cast):
         return is_float(op.to) and op.to.itemsize > 1
     return not op.elementwise or len(set(node.inputs)) == len(node.inputs)
@@ -132,9 +127,9 @@ class Region(Op):
             if rewriter.analysis(readers)[node.index] <= dropped and not rewriter.is_output(node):
                 dropped.add(node)
                 rewriter.drop(node)
-        return lambda: rewriter.add(
-            op, path[-1].name, *(_input(rewriter, path[0], x) for x in inputs)
-        )
+        # A node's random key derives from its name, so a dropout draws what it would alone.
+        name = next((node.name for node in path if node.op.random), path[-1].name)
+        return lambda: rewriter.add(op, name, *(_input(rewriter, path[0], x) for x in inputs))
 
 
 def producers(node: Node) -> list[Node]:

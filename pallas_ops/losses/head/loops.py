@@ -14,12 +14,11 @@ from jax import Array, lax
 from ...core.dispatch import Backend
 from ...core.operands import is_symbolic
 from ...core.partition import PyTree, Shard, Tree, vary_over, varying_axes
+from ...skipping import chunks
+from ...skipping.chunks import SYMBOLIC_CHUNK_SIZE, Machine, Problem
+from ...skipping.kept_rows import KeptRows
 from ..objectives.targets import DROPPED, Targets, fill_dropped
-from . import chunks
-from .chunks import Machine, Problem
 from .matmuls import DTypes, Gradients, Head, Matmuls
-
-SYMBOLIC_CHUNK_SIZE = 1024  # The cost model needs real sizes.
 
 Heads: TypeAlias = Sequence[Head[Array]]  # One for each model.
 Step: TypeAlias = Callable[..., PyTree]
@@ -100,39 +99,13 @@ def _transposed(head: Head[Tree]) -> Head[Tree]:
     return head._replace(weight=jax.tree.map(jnp.transpose, head.weight))
 
 
-class _KeptRows:
-    """The kept rows, moved to the front. Past them come rows of zeros that count as dropped."""
-
-    def __init__(self, loop: Loop, heads: Heads, targets: Targets, padding: int) -> None:
-        self.heads, self.targets = heads, targets
-        self.rows, kept = targets.labels.shape[0], targets.labels != DROPPED
-        opaque = lax.optimization_barrier(kept)  # XLA takes seconds to fold a constant's `nonzero`.
-        [self.order] = jnp.nonzero(opaque, size=self.rows + padding, fill_value=self.rows)
-        self.count = kept.sum(dtype=jnp.int32)
-        if loop.backend.name == "interpret" and jax.sharding.get_abstract_mesh().manual_axes:
-            self.count = jnp.int32(self.rows)  # The interpreter's devices must launch together.
-
-    def indices(self, start: Array | int, size: int) -> Array:
-        return lax.dynamic_slice_in_dim(self.order, start, size)
-
-    def take(self, indices: Array) -> tuple[Heads, Targets]:
-        def take(x: Array, fill: int = 0) -> Array:
-            return x.at[indices].get(mode="fill", fill_value=fill, indices_are_sorted=True)
-
-        inverse = jax.tree.map(lambda x: take(x, 1), self.targets.inverse_temperature)
-        targets = self.targets.map_rows(take)._replace(labels=take(self.targets.labels, DROPPED))
-        heads = [head._replace(hidden=take(head.hidden)) for head in self.heads]
-        return heads, targets._replace(inverse_temperature=inverse)
-
-    def put(self, indices: Array, parts: Tree, wholes: Tree | None = None) -> Tree:
-        """Writes rows back to their places in `wholes`, which by default are zeros."""
-
-        def put(part: Array, whole: Array) -> Array:
-            return whole.at[indices].set(part, mode="drop", indices_are_sorted=True)
-
-        if wholes is None:
-            wholes = jax.tree.map(lambda x: jnp.zeros((self.rows, *x.shape[1:]), x.dtype), parts)
-        return jax.tree.map(put, parts, wholes)
+def _take(indices: Array, heads: Heads, targets: Targets) -> tuple[Heads, Targets]:
+    """Some of the kept rows. Past them come rows of zeros that count as dropped."""
+    take = functools.partial(KeptRows.take, indices)
+    inverse = jax.tree.map(lambda x: take(x, 1), targets.inverse_temperature)
+    targets = targets.map_rows(take)._replace(labels=take(targets.labels, DROPPED))
+    heads = [head._replace(hidden=take(head.hidden)) for head in heads]
+    return heads, targets._replace(inverse_temperature=inverse)
 
 
 def _in_place(heads: Heads, targets: Targets) -> Heads:
@@ -167,12 +140,12 @@ def _by_rows(
         stats, d_logits = step(loop.backend, loop.logits(heads), targets)
         return stats, matmuls.gradients(heads[0], d_logits, dtypes)
 
-    kept = _KeptRows(loop, heads, targets, padding=size)
+    kept = KeptRows(loop.backend, targets.labels != DROPPED, padding=size)
+    take = functools.partial(_take, heads=heads, targets=targets)
     step = jax.jit(step, static_argnums=0)  # A full chunk is in the loop and before it.
 
-    def chunk(start: Array | int, size: int, totals: PyTree = None) -> tuple[PyTree, Gradients]:
-        indices = kept.indices(start, size)
-        heads, targets = kept.take(indices)
+    def chunk(indices: Array, totals: PyTree = None) -> tuple[PyTree, Gradients]:
+        heads, targets = take(indices)
         stats, d_logits = step(loop.backend, loop.logits(heads), targets)
         block = None if is_whole or machine is None else machine.class_block
         if totals is None and block is None:
@@ -184,12 +157,12 @@ def _by_rows(
         sums = _accumulate(matmuls, heads[0], d_logits, sums, block)
         return kept.put(indices, (stats, d_hidden), by_row), sums
 
-    def full_chunks(totals: Tree) -> Tree:
-        return lax.fori_loop(jnp.int32(0), full, lambda i, x: chunk(i * size, size, x), totals)
-
     # The partly filled chunk goes first, so that on a GPU it writes sums that need no zeros.
     full = 0 if is_whole else jnp.maximum(kept.count - 1, 0) // size
-    totals = _shortest(sizes, kept.count - full * size, functools.partial(chunk, full * size))
+    totals = _shortest(
+        sizes, kept.count - full * size, lambda n: chunk(kept.indices(full * size, n))
+    )
+    full_chunks = functools.partial(kept.fold, full, size, chunk)
     if not is_whole and machine is chunks.CPU:
         # Without this branch, the loop and the first chunk each hold a widened 16-bit weight.
         totals = lax.cond(full > 0, full_chunks, lambda x: x, totals)
@@ -274,10 +247,10 @@ def _by_classes(
 
     if len(sizes) == 1:
         return all_blocks(_in_place(heads, targets), targets)
-    kept = _KeptRows(loop, heads, targets, padding=0)
+    kept = KeptRows(loop.backend, targets.labels != DROPPED, padding=0)
 
     def on_first(size: int) -> Gradients:
-        gradients = all_blocks(*kept.take(kept.indices(0, size)))
+        gradients = all_blocks(*_take(kept.indices(0, size), heads, targets))
         return gradients._replace(hidden=kept.put(kept.indices(0, size), gradients.hidden))
 
     return _shortest(sizes, kept.count, on_first)

@@ -9,8 +9,8 @@ import pytest
 from jax.test_util import check_grads
 
 from pallas_ops import linear_cross_entropy
-from pallas_ops.losses.head import chunks
 from pallas_ops.losses.objectives.cross_entropy import CrossEntropy
+from pallas_ops.skipping import chunks
 from tests import support
 from tests.support.closeness import assert_close, one_rounding
 from tests.support.losses import every_option, expected_head, random_head

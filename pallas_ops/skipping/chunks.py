@@ -1,10 +1,12 @@
-"""Chooses how much of the logits the head's loops hold at once, from flops and bytes."""
+"""Chooses how much the loops of the head and of `masked_map` take at once, by flops and bytes."""
 
 import math
 from typing import NamedTuple
 
 ALIGNMENT = 128  # Matmuls are tiled in multiples of this.
 MAX_PARTIAL_SIZES = 4  # Each size of a partly filled chunk is compiled, and so takes time once.
+SYMBOLIC_CHUNK_SIZE = 1024  # The cost model needs real sizes.
+STEP_SECONDS = 1e-4  # What a step of a loop takes besides its flops and bytes.
 
 
 class Machine(NamedTuple):
@@ -66,6 +68,23 @@ def rows_in_a_chunk(machine: Machine, problem: Problem) -> int:
     if problem.devices > 1 and problem.sum_bytes:  # Until it is shared, it is a temporary too.
         at_once += gradient_bytes
     return problem.rows if at_once <= in_chunks else _even(problem.rows, most)
+
+
+def rows_in_a_map(
+    machine: Machine, rows: int, row_flops: float, row_bytes: float, is_masked: bool
+) -> int:
+    """Enough rows to hide the weights' traffic, as for the head, and few enough to hold.
+
+    `row_flops` are those of the forward pass. Half of the last chunk is wasted on average, so under
+    a mask there are eight chunks if they can be that small.
+    """
+    balanced = 2 * machine.flops_per_byte
+    least = max(balanced, STEP_SECONDS * machine.flops_per_second / max(3 * row_flops, 1))
+    wanted = 8 * balanced + ALIGNMENT
+    if is_masked:
+        wanted = min(wanted, rows / 8)
+    most = max(min(max(wanted, least), machine.logits_bytes / max(row_bytes, 1)), balanced)
+    return _even(rows, _aligned(most + ALIGNMENT - 1))
 
 
 def classes_in_a_block(machine: Machine, problem: Problem) -> int:

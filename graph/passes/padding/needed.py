@@ -1,0 +1,142 @@
+"""Widens the mask, as the model runs, to each padded row that something does read.
+
+So a mask that attention doesn't share, or a label on a padded position, costs time and changes no
+result. Which elements a read needs is where its transpose gives other than 0.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Hashable, Mapping
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.core import ShapedArray
+
+from pallas_ops.core.rowwise import Layout, Lost
+
+from ...ir import Edge, Node
+from ...op import Array, Value, to_device
+from ...ops.attention import dispatch
+from .layouts import any_in_row, spread
+from .plan import Plan, Read, is_by_position
+from .steps import Observed, observe
+
+# A bias hides a key only if it still does at this share, which real scores can't make up for.
+_BIAS_SHARE = 1 / 64
+
+
+def needed_rows(plan: Plan, compute: Callable[[list[Edge]], None]) -> Array:
+    """The mask to run under. `compute` runs the steps that some early values need."""
+    reader = _Reader(plan, compute)
+    compute([plan.mask])
+    needed = to_device(plan.evaluation.read(plan.mask)).astype(bool)
+    for read in plan.picking:
+        needed |= any_in_row(reader.elements(read), plan.layouts[read.edge], plan.rows)
+    if not plan.attending:
+        return needed
+    alike = {reader.identity(read): read for read in plan.attending}
+    attentions = list(map(reader.keys_seen, alike.values()))
+
+    def widen(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        wider = functools.reduce(operator.or_, (seen(state[0]) for seen in attentions), state[0])
+        return wider, (wider != state[0]).any()
+
+    # A key that is seen is a query in the layer before. If the masks agree, this takes one step.
+    unsettled = (needed | ~needed).any()  # True, and typed as the mask is inside `shard_map`.
+    return lax.while_loop(lambda state: state[1], widen, (needed, unsettled))[0]
+
+
+@dataclasses.dataclass
+class _Reader:
+    plan: Plan
+    compute: Callable[[list[Edge]], None]
+
+    def _observe(self, node: Node, given: Mapping[Edge, Value]) -> Observed:
+        """Runs a node with zeros for its late inputs."""
+        edges = [x for x in node.inputs if x and x not in given]
+        self.compute([x for x in edges if x not in self.plan.late])
+        late = {x: _zeros(self.plan.types[x]) for x in edges if x in self.plan.late}
+        return observe(self.plan.evaluation, node, {**late, **given})
+
+    def elements(self, read: Read) -> Array:
+        """Which elements of a value a loss, a slice or a mask reads."""
+        plan, (node, edge) = self.plan, read
+        early = [x for x in node.inputs if x and x not in plan.late]
+        self.compute(early)
+        is_loss = plan.steps[node].has_calls
+        # Terms of opposite signs could cancel.
+        sizes = {
+            x: abs(y) for x in early if not is_loss and _has_floats(y := plan.evaluation.read(x))
+        }
+
+        def linear(x: Array) -> tuple[list[Array], Array | None]:
+            observed = self._observe(node, {**sizes, edge: x})
+            if is_loss:
+                return observed.losses[0].operands, observed.losses[0].counted[..., None]
+            return observed.results, None
+
+        results, transpose, wanted = jax.vjp(linear, _zeros(plan.types[edge]), has_aux=True)
+        if not is_loss and plan.is_picked(result := node.results[0]):
+            reads = (self.elements(Read(x, result)) for x in plan.value_readers(result))
+            wanted = functools.reduce(operator.or_, reads, False)
+        ones = [jnp.where(True if wanted is None else wanted, jnp.ones_like(x), 0) for x in results]
+        return lax.stop_gradient(transpose(ones)[0]) != 0
+
+    def _layouts(self, read: Read) -> tuple[Layout | None, Layout]:
+        """Those of attention's queries, if only their kept rows are needed, and of its keys."""
+        plan, node = self.plan, read.node
+        step = plan.steps[node]
+        _, key, value, *_ = step.reach({read.position: plan.layouts[read.edge]}).attention[0]
+        rows = {
+            i: plan.layouts.get(x, Lost("unknown"))
+            for i, x in enumerate(node.inputs)
+            if x in plan.late
+        }
+        query = step.reach(rows).attention[0][0]
+        used = [x for x in node.results if x in plan.evaluation.schedule.last_use]
+        is_known = is_by_position(query) and all(map(plan.is_safe, used))
+        return query if is_known else None, key or value  # type: ignore[return-value]
+
+    def identity(self, read: Read) -> Hashable:
+        """The same for the layers that attend alike."""
+        plan, node = self.plan, read.node
+        early = tuple(None if x in plan.late else x for x in node.inputs)
+        return plan.steps[node], early, self._layouts(read)
+
+    def keys_seen(self, read: Read) -> Callable[[Array], Array]:
+        """From the rows that are needed, to those of the keys that their queries see."""
+        [(query, key, _, scoring)] = self._observe(read.node, {}).attention
+        queries, keys = self._layouts(read)
+        bias = None if scoring.bias is None else lax.stop_gradient(scoring.bias) * _BIAS_SHARE
+        scoring = dataclasses.replace(scoring, scale=1.0, bias=bias, softmax_dtype=None)
+        heads = max(
+            (x.shape[-3] for x in (scoring.mask, bias) if x is not None and x.ndim > 2), default=1
+        )
+        query, key = (
+            jnp.zeros_like(x, jnp.float32) for x in (query[:, :heads, :, :1], key[:, :1, :, :1])
+        )
+
+        def seen(needed: Array) -> Array:
+            is_asking = True if queries is None else spread(needed, queries, query.shape)
+            attend = functools.partial(dispatch.attention, query, key)
+            output, transpose = jax.vjp(lambda value: attend(value, scoring, False, "xla"), key)
+            [weights] = transpose(jnp.where(is_asking, jnp.ones_like(output), 0))
+            return any_in_row(weights != 0, keys, self.plan.rows)
+
+        return seen
+
+
+def _has_floats(x: Value) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _zeros(value: Value) -> Value:
+    def zeros(x: ShapedArray) -> Array:
+        array = jnp.zeros(
+            x.shape, x.dtype, out_sharding=x.sharding if any(x.sharding.spec) else None
+        )
+        return lax.pcast(array, tuple(x.mat.varying), to="varying") if x.mat.varying else array
+
+    return jax.tree.map(lambda x: zeros(x) if isinstance(x, ShapedArray) else x, value)
