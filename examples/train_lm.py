@@ -9,7 +9,7 @@ To fine-tune a Llama, Qwen2 or Qwen3 on lines of {"messages": [...]}, and save i
     python examples/train_lm.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl
 
 That is one pass over the file, unless --epochs asks for more.
-Padding is skipped. Add --lora 16, --gradient-checkpointing and --pack to make it smaller and faster.
+It skips padding. Add --lora 16, --gradient-checkpointing and --pack to make it smaller and faster.
 
 For several hosts, run the same command on each, with its own --process-id:
 

@@ -18,7 +18,7 @@ from ..core.operands import as_array, as_mask, check_array, is_symbolic
 from ..core.partition import PyTree, vary_alike
 from ..core.row_axes import PRIME
 from . import chunks
-from .row_map import map_rows
+from .autodiff import map_rows
 from .tracing import Trace
 
 OP = "masked_map"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import jax
 from jax import Array
-from jax.core import ShapedArray
+from jax.core import AbstractValue, ShapedArray
 
 from ..core import jaxprs
 from ..core.partition import PyTree, mesh_axes
@@ -138,6 +138,10 @@ class Body:
     inputs: Sequence[Var]
     outputs: Sequence[Var | Literal]
     rows: tuple[int, ...]
+
+    @property
+    def types(self) -> list[list[AbstractValue]]:
+        return [[x.aval for x in group] for group in (self.weights, self.inputs)]
 
     def __call__(self, weights: Sequence[Array], xs: Sequence[Array]) -> list[Array]:
         known = zip([*self.weights, *self.inputs], [*weights, *xs], strict=True)

@@ -43,12 +43,13 @@ def skip_padding(graph: Graph, mask: str | Tensor) -> Graph:
     rewriter = Rewriter(graph)
     result = rewriter.run()
     result.value_names[PADDING_MASK] = rewriter.value(tensor.edge).edge
-    if (trial := trial_plan(prepare_for_compiling(result))) is not None:
+    compiled = prepare_for_compiling(result)
+    if (trial := trial_plan(compiled, compiled.value_names[PADDING_MASK])) is not None:
         trial.require_work()
     return result
 
 
-def trial_plan(graph: Graph) -> Plan | None:
+def trial_plan(graph: Graph, mask: Edge) -> Plan | None:
     """The plan at made-up sizes, or `None` if the graph doesn't run at those."""
     inputs, found = {}, list[Plan]()
     for node in graph.inputs:
@@ -64,7 +65,7 @@ def trial_plan(graph: Graph) -> Plan | None:
     def trace(values: dict[Edge, jax.Array]) -> None:
         weights = {name: jnp.empty(x.shape, canonical(x.dtype)) for name, x in declared.items()}
         context = Context(implementation="xla", model_key=jax.random.key(0))
-        found.append(Plan(Evaluation(schedule, context, weights, dict(values)), 0))
+        found.append(Plan(Evaluation(schedule, context, weights, dict(values)), mask, 0))
 
     schedule, declared = Schedule(graph), graph.weights()
     with contextlib.suppress(NodeError), limits.spending(limits.Budget(list(inputs.values()))):

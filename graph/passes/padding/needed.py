@@ -14,13 +14,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 
-from pallas_ops.core.rowwise import Layout, Lost
+from pallas_ops.core.rowwise import Layout
 
 from ...ir import Edge, Node
 from ...op import Array, Value, to_device
 from ...ops.attention import dispatch
+from .flow import Read
 from .layouts import any_in_row, spread
-from .plan import Plan, Read, is_by_position
+from .plan import Plan, is_by_position
 from .steps import Observed, observe
 
 # A bias hides a key only if it still does at this share, which real scores can't make up for.
@@ -66,37 +67,29 @@ class _Reader:
         early = [x for x in node.inputs if x and x not in plan.late]
         self.compute(early)
         is_loss = plan.steps[node].has_calls
-        # Terms of opposite signs could cancel.
-        sizes = {
-            x: abs(y) for x in early if not is_loss and _has_floats(y := plan.evaluation.read(x))
-        }
+        given = {} if is_loss else {x: plan.evaluation.read(x) for x in early}
+        sizes = {x: abs(y) for x, y in given.items() if _has_floats(y)}  # Signs could cancel.
 
-        def linear(x: Array) -> tuple[list[Array], Array | None]:
+        def linear(x: Array) -> tuple[list[Array], Array | bool]:
             observed = self._observe(node, {**sizes, edge: x})
             if is_loss:
                 return observed.losses[0].operands, observed.losses[0].counted[..., None]
-            return observed.results, None
+            return observed.results, True
 
         results, transpose, wanted = jax.vjp(linear, _zeros(plan.types[edge]), has_aux=True)
         if not is_loss and plan.is_picked(result := node.results[0]):
-            reads = (self.elements(Read(x, result)) for x in plan.value_readers(result))
-            wanted = functools.reduce(operator.or_, reads, False)
-        ones = [jnp.where(True if wanted is None else wanted, jnp.ones_like(x), 0) for x in results]
+            wanted = functools.reduce(
+                operator.or_, map(self.elements, plan.reads_of(result)), False
+            )
+        ones = [jnp.where(wanted, jnp.ones_like(x), 0) for x in results]
         return lax.stop_gradient(transpose(ones)[0]) != 0
 
     def _layouts(self, read: Read) -> tuple[Layout | None, Layout]:
         """Those of attention's queries, if only their kept rows are needed, and of its keys."""
-        plan, node = self.plan, read.node
-        step = plan.steps[node]
-        _, key, value, *_ = step.reach({read.position: plan.layouts[read.edge]}).attention[0]
-        rows = {
-            i: plan.layouts.get(x, Lost("unknown"))
-            for i, x in enumerate(node.inputs)
-            if x in plan.late
-        }
-        query = step.reach(rows).attention[0][0]
-        used = [x for x in node.results if x in plan.evaluation.schedule.last_use]
-        is_known = is_by_position(query) and all(map(plan.is_safe, used))
+        plan = self.plan
+        _, key, value, *_ = plan.reach(read).attention[0]
+        query = plan.reach_of_late(read.node).attention[0][0]
+        is_known = is_by_position(query) and all(map(plan.is_safe, plan.used(read.node)))
         return query if is_known else None, key or value  # type: ignore[return-value]
 
     def identity(self, read: Read) -> Hashable:
@@ -111,12 +104,9 @@ class _Reader:
         queries, keys = self._layouts(read)
         bias = None if scoring.bias is None else lax.stop_gradient(scoring.bias) * _BIAS_SHARE
         scoring = dataclasses.replace(scoring, scale=1.0, bias=bias, softmax_dtype=None)
-        heads = max(
-            (x.shape[-3] for x in (scoring.mask, bias) if x is not None and x.ndim > 2), default=1
-        )
-        query, key = (
-            jnp.zeros_like(x, jnp.float32) for x in (query[:, :heads, :, :1], key[:, :1, :, :1])
-        )
+        by_head = [x.shape[-3] for x in (scoring.mask, bias) if x is not None and x.ndim > 2]
+        query = jnp.zeros_like(query[:, : max(by_head, default=1), :, :1], jnp.float32)
+        key = jnp.zeros_like(key[:, :1, :, :1], jnp.float32)
 
         def seen(needed: Array) -> Array:
             is_asking = True if queries is None else spread(needed, queries, query.shape)
@@ -134,9 +124,8 @@ def _has_floats(x: Value) -> bool:
 
 def _zeros(value: Value) -> Value:
     def zeros(x: ShapedArray) -> Array:
-        array = jnp.zeros(
-            x.shape, x.dtype, out_sharding=x.sharding if any(x.sharding.spec) else None
-        )
+        sharding = x.sharding if any(x.sharding.spec) else None
+        array = jnp.zeros(x.shape, x.dtype, out_sharding=sharding)
         return lax.pcast(array, tuple(x.mat.varying), to="varying") if x.mat.varying else array
 
     return jax.tree.map(lambda x: zeros(x) if isinstance(x, ShapedArray) else x, value)

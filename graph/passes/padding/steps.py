@@ -19,8 +19,7 @@ from ...ops.attention.scores import Scoring
 from ...ops.losses.fused import FusedLoss
 from ...ops.losses.likelihood import ClassLoss
 
-#: Values in which each traced array is replaced by its type.
-Types = Mapping[Edge, Value]
+_MATMULS = {"conv_general_dilated", "dot_general"}
 
 
 class Attention(NamedTuple):
@@ -64,11 +63,8 @@ class _Watching(Context):
 def _as_loss(op: Op, inputs: Sequence[Value]) -> Iterator[Loss]:
     if not isinstance(op, FusedLoss | ClassLoss):
         return
-    given = {
-        name: to_device(x)
-        for name, x in zip(op.schema().names, inputs, strict=False)
-        if x is not None
-    }
+    named = zip(op.schema().names, inputs, strict=False)
+    given = {name: to_device(x) for name, x in named if x is not None}
     if isinstance(op, ClassLoss):
         scores = jnp.moveaxis(to_device(inputs[0]), 1, -1)
         yield Loss([scores], op.factors(given["labels"], None)[0])
@@ -79,7 +75,7 @@ def _as_loss(op: Op, inputs: Sequence[Value]) -> Iterator[Loss]:
 
 
 def observe(evaluation: Evaluation, node: Node, inputs: Mapping[Edge, Value]) -> Observed:
-    """Runs a node aside. Attention only hands over its operands, and returns a copy of its query."""
+    """Runs a node aside. Attention hands over its operands, and returns a copy of its query."""
     inner, calls = evaluation.fork(), list[Attention]()
     inner.values.update(inputs)
     if node.subgraphs:  # What runs inside has tracers of its own.
@@ -133,11 +129,8 @@ class Step:
             self.has_updates = observed.has_updates
             calls = [[*call[:3], *call.masks] for call in observed.attention]
             losses = [[loss.counted, *loss.operands] for loss in observed.losses]
-            arrays_of = [
-                [x for x in jax.tree.leaves(y) if isinstance(x, jax.Array)]
-                for y in observed.results
-            ]
-            self._groups = arrays_of, calls, losses = type_of(found := (arrays_of, calls, losses))
+            found = list(map(_arrays, observed.results)), calls, losses
+            self._groups = type_of(found)
             return jax.tree.leaves(found)
 
         self._jaxpr = jax.make_jaxpr(run)(*filter(is_traced, leaves))
@@ -147,16 +140,14 @@ class Step:
     @property
     def has_matmul(self) -> bool:
         is_loss = bool(self._groups[2])  # A head skips rows by itself.
-        return not is_loss and not self.primitives.isdisjoint(
-            ("dot_general", "conv_general_dilated")
-        )
+        return bool(self.primitives & _MATMULS) and not is_loss
 
     @property
     def has_calls(self) -> bool:
         return any(self._groups[1:])
 
     def reach(self, rows: Mapping[int, Layout | Lost], prime: int | None = None) -> Reach:
-        """`rows` has the layouts of the inputs at some positions. The others count as having none."""
+        """`rows` has the layouts of some inputs, by position. The others count as having none."""
         if (key := tuple(rows.items())) not in self._reach:
             operands = [
                 rows.get(position)
@@ -168,6 +159,10 @@ class Step:
             results, calls, losses = ([[next(found) for _ in xs] for xs in g] for g in self._groups)
             self._reach[key] = Reach(list(map(_one, results, self.results)), calls, losses)
         return self._reach[key]
+
+
+def _arrays(value: Value) -> list[Array]:
+    return [x for x in jax.tree.leaves(value) if isinstance(x, jax.Array)]
 
 
 def _one(arrays: list[Rows], value: Value) -> Rows:

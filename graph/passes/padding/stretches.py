@@ -27,13 +27,13 @@ _SINGULAR = {"atan2", "div", "integer_pow", "log", "pow", "rem", "rsqrt", "sqrt"
 def skipping_padding(evaluation: Evaluation, start: int) -> Evaluation:
     """The same evaluation, which after `skip_padding` skips from the step at `start` on."""
     graph = evaluation.schedule.graph
-    if graph.padding_mask is None:
+    if (mask := graph.padding_mask) is None:
         return evaluation
-    plan = Plan(evaluation, start)
+    plan = Plan(evaluation, mask, start)
     if not plan.has_work:
         # Some shapes and modes leave nothing to skip. If the pass couldn't try any, say so now.
         is_whole = plan.stop - start == len(evaluation.schedule.steps)
-        if is_whole and plan.has_rows and trial_plan(graph) is None:
+        if is_whole and plan.has_rows and trial_plan(graph, mask) is None:
             plan.require_work()
         return evaluation
     done = set(filter(plan.is_static, plan.steps))
@@ -105,7 +105,7 @@ class _Skipping(Evaluation):
                     write(node.results[0], inner.read(node.inputs[0]))
                 else:
                     inner.step(node)
-                    for edge in filter(self.schedule.last_use.__contains__, node.results):
+                    for edge in plan.used(node):
                         write(edge, inner.values[edge])
             return [inner.values[x].reshape(size, *plan.row_shape(x)) for x in outputs]
 
@@ -131,8 +131,7 @@ class _Skipping(Evaluation):
 
 def _leaves(plan: Plan, edge: Edge, group: set[Node]) -> bool:
     """Whether anything outside a group reads one of its results."""
-    is_read_later = plan.evaluation.schedule.last_use.get(edge, 0) >= plan.stop
-    return is_read_later or not group.issuperset(plan.readers[edge])
+    return plan.is_read_later(edge) or not group.issuperset(plan.readers[edge])
 
 
 def _ordered(plan: Plan, nodes: Sequence[Node]) -> Iterator[Node | _Stretch]:
@@ -145,8 +144,9 @@ def _ordered(plan: Plan, nodes: Sequence[Node]) -> Iterator[Node | _Stretch]:
             level = stateful = max(level, stateful)
         levels[node.index] = level + (level + (node in plan.skippable)) % 2
     by_level = sorted(nodes, key=lambda node: levels[node.index])
-    for level, group in itertools.groupby(by_level, lambda node: levels[node.index]):
-        yield from _stretches(plan, list(group)) if level % 2 else group
+    for level, members in itertools.groupby(by_level, lambda node: levels[node.index]):
+        group = list(members)
+        yield from _stretches(plan, group) if level % 2 else group
 
 
 def _stretches(plan: Plan, nodes: list[Node]) -> Iterator[Node | _Stretch]:
@@ -155,21 +155,19 @@ def _stretches(plan: Plan, nodes: list[Node]) -> Iterator[Node | _Stretch]:
     It needn't compute a stretch's last matmuls. So a stretch ends where a result has to be stored
     anyway, as a layer's is, and one that isn't deep leaves out what follows its matmuls.
     """
-    group, part, depth = set(nodes), dict[int, int](), dict[int, int]()
+    group = set(nodes)
+    part: dict[int, int] = {}
+    depth: dict[int, int] = {}  # The longest chain of matmuls in its part that leads to a node.
     for node in nodes:
         edges = {i: x for i, x in enumerate(node.inputs) if x and x.node in part}
-        ends = (
-            part[x.node] + (depth[x.node] > 1 and _leaves(plan, x, group)) for x in edges.values()
-        )
-        part[node.index] = own = max(ends, default=0)
+        ends = {x for x in edges.values() if depth[x.node] > 1 and _leaves(plan, x, group)}
+        part[node.index] = max((part[x.node] + (x in ends) for x in edges.values()), default=0)
         is_matmul = plan.steps[node].has_matmul
-        operands = node.op.product_inputs or range(len(node.inputs))
-        chains = (
-            depth[x.node] + (is_matmul and i in operands)
-            for i, x in edges.items()
-            if part[x.node] == own
+        factors = (node.op.product_inputs or edges) if is_matmul else ()
+        own = {i: x.node for i, x in edges.items() if part[x.node] == part[node.index]}
+        depth[node.index] = max(
+            [int(is_matmul), *(depth[x] + (i in factors) for i, x in own.items())]
         )
-        depth[node.index] = max(chains, default=0) or is_matmul
     by_part = sorted(nodes, key=lambda node: part[node.index])
     for _, members in itertools.groupby(by_part, lambda node: part[node.index]):
         candidates, needed = list(members), set[int]()

@@ -226,7 +226,7 @@ def test_a_graph_of_unknown_shapes_says_so_when_it_runs():
 
 def test_bad_arguments():
     g = recorded(lambda x, m, y: linear(x))
-    with pytest.raises(ValueError, match="no value called 'masks'. The closest are 'mask'"):
+    with pytest.raises(ValueError, match=r"no value called 'masks'\. The closest are 'mask'"):
         skip_padding(g, "masks")
     for mask in RIGHT, recorded(lambda x, m, y: x).tensor("mask"):
         with pytest.raises(TypeError, match="a name or a tensor of this graph"):

@@ -1,4 +1,4 @@
-"""Runs a traced function of rows on the kept ones, on each device, forward and backward."""
+"""One pass of `masked_map`, forward or backward: a chunk's jaxpr on each device's kept rows."""
 
 from __future__ import annotations
 
@@ -7,88 +7,30 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from ..core import jaxprs
-from ..core.derivatives import differentiable_as, load_flags, save_flags
+from ..core.derivatives import differentiable_as
 from ..core.dispatch import Backend
 from ..core.operands import compute_type
-from ..core.partition import PyTree, sharded_as, vary_over, varying_axes
+from ..core.partition import vary_over, varying_axes
 from ..core.rowwise import RowOp
 from .kept_rows import KeptRows
-from .tracing import Body
 
 if TYPE_CHECKING:
     from jax.extend.core import ClosedJaxpr
 
+T = TypeVar("T")
 Arrays: TypeAlias = list[Array]
 
 
-def map_rows(backend: Backend, body: Body, weights: Arrays, xs: Arrays, mask: Array) -> Arrays:
-    """`body` where `mask` is true, and zeros elsewhere."""
-    types = [x.aval for x in body.weights], [x.aval for x in body.inputs]
-
-    def forward(weights: Arrays, xs: Arrays, mask: Array) -> Arrays:
-        jaxpr = jax.make_jaxpr(body)(*types)
-        return _Pass(backend, jaxpr, body.rows, summed=())(weights, xs, [], mask)
-
-    def forward_and_save(*primals: PyTree) -> tuple[Arrays, PyTree]:
-        leaves: list[CustomVJPPrimal] = jax.tree.leaves(primals[:2])
-        operands = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
-        return forward(*operands), (operands, save_flags(x.perturbed for x in leaves))
-
-    def backward(saved: PyTree, cotangents: Arrays) -> PyTree:
-        (weights, xs, mask), perturbed = saved
-        operands, count = [*weights, *xs], len(weights)
-        wanted = [
-            i for i, flag in enumerate(load_flags(perturbed)) if flag and _is_inexact(operands[i])
-        ]
-        used = [
-            i
-            for i, x in enumerate(cotangents)
-            if not isinstance(x, SymbolicZero) and _is_inexact(x)
-        ]
-
-        def pullback(weights: Arrays, xs: Arrays, cotangents: Arrays) -> Arrays:
-            def of_wanted(chosen: dict[int, Array]) -> Arrays:
-                values = [chosen.get(i, x) for i, x in enumerate([*weights, *xs])]
-                results = body(values[:count], values[count:])
-                return [results[i] for i in used]
-
-            [gradients] = jax.vjp(of_wanted, {i: [*weights, *xs][i] for i in wanted})[1](cotangents)
-            return [gradients[i] for i in wanted]
-
-        found: dict[int, Array] = {}
-        if wanted and used:
-            jaxpr = jax.make_jaxpr(pullback)(*types, [body.outputs[i].aval for i in used])
-            run = _Pass(backend, jaxpr, body.rows, summed=tuple(i for i in wanted if i < count))
-            found = dict(
-                zip(wanted, run(weights, xs, [cotangents[i] for i in used], mask), strict=True)
-            )
-        gradients = [
-            sharded_as(x, found[i]) if i in found else None for i, x in enumerate(operands)
-        ]
-        return gradients[:count], gradients[count:], None
-
-    if backend.name == "reference":
-        return forward(weights, xs, mask)
-    call = jax.custom_vjp(forward)
-    call.defvjp(forward_and_save, backward, symbolic_zeros=True)
-    return call(weights, xs, mask)
-
-
-def _is_inexact(x: Array) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.inexact)
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Pass:
+class Pass:
     """Runs a chunk's jaxpr of `(weights, xs, cotangents)` on all the kept rows.
 
     Its first results are the gradients of the weights at the positions `summed`, which are added
@@ -98,10 +40,10 @@ class _Pass:
     backend: Backend
     jaxpr: ClosedJaxpr
     rows: tuple[int, ...]
-    summed: tuple[int, ...]
+    summed: tuple[int, ...] = ()
 
     def __call__(self, weights: Arrays, xs: Arrays, cotangents: Arrays, mask: Array) -> Arrays:
-        operands = *(list(map(_bits, arrays)) for arrays in (weights, xs)), cotangents, mask
+        operands = list(map(_bits, weights)), list(map(_bits, xs)), cotangents, mask
         if self.backend.name == "reference" or 0 in mask.shape:
             return self._reference(*operands)
         return differentiable_as(self._reference, self._on_each_device)(*operands)
@@ -113,20 +55,21 @@ class _Pass:
         is_explicit = any(jax.typeof(x).sharding.mesh.explicit_axes for x in (*weights, *xs))
         # In the caller's `shard_map` the rows are one device's already, and `f` may communicate.
         if (mesh.manual_axes or self.jaxpr.effects) and not (mesh.explicit_axes or is_explicit):
-            flat = jax.tree.map(
-                lambda x: x.reshape(-1, *x.shape[mask.ndim :]), (xs, cotangents, mask)
-            )
-            results = self._loop(jaxprs.replay, self.backend, weights, *flat)
-            sums, by_row = results[: len(self.summed)], results[len(self.summed) :]
+            rank = mask.ndim
+            flat = jax.tree.map(lambda x: _merged(x, rank), (xs, cotangents, mask))
+            sums, by_row = self._split(self._loop(jaxprs.replay, self.backend, weights, *flat))
             return sums + [x.reshape(*mask.shape, *x.shape[1:]) for x in by_row]
         letters = map(chr, itertools.count(0x4E00))  # An alphabet with a letter for every axis.
         dims = ["".join(itertools.islice(letters, x.ndim)) for x in weights]
-        by_row = len(self.jaxpr.out_avals) - len(self.summed)
-        results = [f"+{dims[i]}" for i in self.summed] + ["n"] * by_row
+        results = [f"+{dims[i]}" for i in self.summed]
+        results += ["n"] * (len(self.jaxpr.out_avals) - len(results))
         op = RowOp(functools.partial(self._loop, jaxprs.unsharded), (dims, "n", "n", "n"), results)
-        return self._placed(
-            op(self.backend, weights, xs, cotangents, mask, rank=mask.ndim), xs, mask
-        )
+        found = op(self.backend, weights, xs, cotangents, mask, rank=mask.ndim)
+        return self._placed(found, xs, mask)
+
+    def _split(self, results: list[T]) -> tuple[list[T], list[T]]:
+        """The sums, and the results that have rows."""
+        return results[: len(self.summed)], results[len(self.summed) :]
 
     def _loop(
         self,
@@ -181,18 +124,15 @@ class _Pass:
         if rule is jaxprs.replay:
             typed = map(_resharded, typed, (x.sharding.spec for x in self.jaxpr.in_avals))
         results = [_resharded(x, ()) for x in jaxprs.interpret(self.jaxpr, typed, rule)]
-        flat = (
-            x.reshape(math.prod(self.rows), *x.shape[len(self.rows) :])
-            for x in results[len(self.summed) :]
-        )
-        return [*results[: len(self.summed)], *flat]
+        sums, by_row = self._split(results)
+        return sums + [_merged(x, len(self.rows)) for x in by_row]
 
     def _reference(self, weights: Arrays, xs: Arrays, cotangents: Arrays, mask: Array) -> Arrays:
         """The same from every row, in a `scan` that JAX can differentiate."""
         size, count, rows = math.prod(self.rows), len(self.summed), math.prod(mask.shape)
 
         def flat(x: Array) -> Array:  # With a last row that stands in where nothing is kept.
-            x = _resharded(x, ()).reshape(rows, *x.shape[mask.ndim :])
+            x = _merged(_resharded(x, ()), mask.ndim)
             return jnp.concatenate([x, jnp.ones_like(x, shape=(1, *x.shape[1:]))])
 
         kept, flat_xs, flat_cotangents = jax.tree.map(flat, (mask, xs, cotangents))
@@ -214,18 +154,21 @@ class _Pass:
         sums, by_row = lax.scan(step, self._zeros(0, mask)[:count], indices)
         results = [x.astype(y.dtype) for x, y in zip(sums, self.jaxpr.out_avals, strict=False)]
         for x in by_row:
-            whole = x.reshape(chunks * size, *x.shape[2:])[jnp.arange(rows)]
+            whole = _merged(x, 2)[jnp.arange(rows)]
             results.append(whole.reshape(*mask.shape, *x.shape[2:]))
         return self._placed(results, xs, mask)
 
     def _placed(self, results: Arrays, xs: Arrays, mask: Array) -> Arrays:
         """Under explicit axes, results are split as the rows are, and otherwise as in the jaxpr."""
         rows = max((jax.typeof(x).sharding.spec[: mask.ndim] for x in xs), key=any)
-        specs = [tuple(x.sharding.spec) for x in self.jaxpr.out_avals]
-        specs[len(self.summed) :] = [
-            (*rows, *x[len(self.rows) :]) for x in specs[len(self.summed) :]
-        ]
+        sums, by_row = self._split([tuple(x.sharding.spec) for x in self.jaxpr.out_avals])
+        specs = sums + [(*rows, *spec[len(self.rows) :]) for spec in by_row]
         return list(map(_resharded, results, specs))
+
+
+def _merged(x: Array, rank: int) -> Array:
+    """With its first `rank` axes as one."""
+    return x.reshape(math.prod(x.shape[:rank]), *x.shape[rank:])
 
 
 def _resharded(x: Array, spec: Sequence[object]) -> Array:
