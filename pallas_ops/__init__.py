@@ -9,7 +9,9 @@ from .core.dispatch import (
 from .core.tuning import Tuning
 from .losses.cross_entropy import cross_entropy, cross_entropy_and_grad, linear_cross_entropy
 from .losses.distillation import distillation_loss, linear_distillation_loss
-from .losses.log_probs import linear_log_probs, linear_token_loss, log_probs
+from .losses.lazy.logits import LazyLogits
+from .losses.lazy.transform import lazy_logits
+from .losses.log_probs import linear_log_probs, linear_token_loss, log_probs, token_loss
 from .losses.objectives.cross_entropy import CrossEntropyStats
 from .losses.objectives.tokens import Token
 from .masked import count_true, masked_fill, masked_scatter, masked_select, where
@@ -63,6 +65,7 @@ from .skipping.masked_map import masked_map
 __all__ = [
     "CrossEntropyStats",
     "Implementation",
+    "LazyLogits",
     "Token",
     "Tuning",
     "add",
@@ -89,6 +92,7 @@ __all__ = [
     "hardswish",
     "hardtanh",
     "kernel_tuning",
+    "lazy_logits",
     "leaky_relu",
     "less",
     "less_equal",
@@ -122,6 +126,7 @@ __all__ = [
     "tanh",
     "tanhshrink",
     "threshold",
+    "token_loss",
     "where",
 ]
 

@@ -2,6 +2,7 @@
 
 cross_entropy, log_probs, distillation   the entry points, which choose an objective
 arguments, checks                        check the arguments, before `jit`
+lazy/                                    `LazyLogits`, and the search for a model's head
 reduction, batch                         turn them into `Targets`, and reduce the rows' values
 autodiff                                 the backward rule
 row_ops                                  sharding and `vmap`, for logits or for a head

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Hashable
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +18,73 @@ from . import checks
 from .batch import Batch
 from .checks import Shape, Values, on_host
 from .head.matmuls import Head, Matmuls
+from .lazy.formula import finite_bias
+from .lazy.logits import LazyLogits, formula_of
 from .objectives.interface import Objective
 from .objectives.targets import DROPPED, ELSEWHERE
 from .row_ops import FromHeads, FromLogits, Loss, Reduction, Source
 
 MAX_VOCAB = 2**31 - 2**16  # Columns are int32, and a tile may reach past the last one.
+NEAR_ZERO = 1e-12  # A scale that changes no softmax, and whose inverse has a finite square.
+
+
+class Model(NamedTuple):
+    """One model's logits, and the scale and cap that the loss applies to them."""
+
+    source: Source
+    logit_scale: float = 1.0
+    softcap: float | None = None
+    outer_scale: Array | None = None  # Positive, with an entry a row. It comes after the cap.
+
+    def tempered(self, batch: Batch) -> Batch:
+        """`batch`, with `outer_scale` in its temperature."""
+        if self.outer_scale is None:
+            return batch
+        temperature = 1 if batch.temperature is None else batch.temperature
+        return batch._replace(temperature=temperature / self.outer_scale)
 
 
 def read_logits(op: str, logits: ArrayLike, name: str = "logits") -> FromLogits:
+    if isinstance(logits, LazyLogits):
+        raise TypeError(f"{op}: {name} must be an array, and not LazyLogits.")
     return FromLogits((checks.floats(op, name, logits, "classes"),))
+
+
+def read_model(
+    op: str,
+    logits: ArrayLike | LazyLogits,
+    softcap: float | None,
+    logit_scale: float = 1.0,
+    wide_logits: bool = True,
+    prefix: str = "",
+) -> Model:
+    """Logits, or lazy ones, followed by the call's own scale and cap. The rest as `read_head`."""
+    logit_scale = checks.constant(op, "logit_scale", logit_scale, checks.POSITIVE)
+    softcap = checks.softcap(op, softcap, f"{prefix}softcap")
+    if not isinstance(logits, LazyLogits):
+        return Model(read_logits(op, logits, f"{prefix}logits"), logit_scale, softcap)
+
+    formula = formula_of(logits).times(np.asarray(logit_scale))
+    if softcap and formula.softcap:
+        raise ValueError(
+            f"{op}: {prefix}softcap is {softcap}, but {prefix}logits has the model's own soft cap "
+            "already. Leave it out."
+        )
+    matmuls, outer_scale = formula.matmuls(wide=wide_logits), formula.outer_scale
+    if outer_scale is not None:
+        # It becomes a temperature, which must be positive and finite. `tanh` is odd.
+        outer_scale = outer_scale.astype(compute_type(matmuls.logits_dtype))
+        sign = jnp.where(outer_scale < 0, -1, jnp.ones_like(outer_scale))
+        formula = formula.times_inside(sign)
+        outer_scale = jnp.where(outer_scale == 0, outer_scale + NEAR_ZERO, sign * outer_scale)[
+            ..., 0
+        ]
+    head = formula.head
+    if formula.softcap and head.bias is not None:
+        # A model's own cap takes -inf to `-softcap`, while the kernels' leaves the class absent.
+        head = head._replace(bias=finite_bias(head.bias, matmuls.logits_dtype))
+    source = FromHeads((head,), (matmuls,), formula.options.chunk_size)
+    return Model(source, formula.scale, softcap or formula.softcap, outer_scale)
 
 
 def read_head(
@@ -57,19 +115,14 @@ def read_head(
             f"{op}: {prefix}bias has shape {bias.shape}, but {prefix}weight {weight.shape} needs "
             f"{weight.shape[:1]}."
         )
-    try:
-        jax.eval_shape(lambda: jnp.dot(jnp.ones(1), jnp.ones(1), precision=precision))
-    except ValueError as error:
-        raise ValueError(f"{op}: precision is {precision!r}. {error}") from None
-    if chunk_size is not None and not (isinstance(chunk_size, numbers.Integral) and chunk_size > 0):
-        raise ValueError(f"{op}: chunk_size is {chunk_size!r}, but must be a positive int.")
+    precision, chunk_size = checks.precision(op, precision), checks.chunk_size(op, chunk_size)
     computed = checks.float_dtype(op, "compute_dtype", compute_dtype, hidden.dtype)
     default = compute_type(computed) if wide_logits else computed
     held = checks.float_dtype(op, "logits_dtype", logits_dtype, default)
     matmuls = Matmuls(computed, held, precision, "vh")
     if is_transpose(head.weight):
         weight, matmuls = weight.T, matmuls.transposed()
-    return FromHeads((Head(hidden, weight, bias),), (matmuls,), chunk_size and int(chunk_size))
+    return FromHeads((Head(hidden, weight, bias),), (matmuls,), chunk_size)
 
 
 def read_labels(
@@ -77,8 +130,11 @@ def read_labels(
 ) -> Values:
     """An integer for each row, or where allowed K of them, or floats of the logits' shape."""
     shape, labels = source.array.shape, as_array(op, "labels", labels)
-    if allow_soft and is_float(jnp.result_type(labels)) and np.shape(labels) == shape:
-        return jnp.asarray(labels)
+    if allow_soft and is_float(jnp.result_type(labels)):
+        if isinstance(source, FromHeads):
+            raise TypeError(f"{op}: labels has dtype {labels.dtype}, but LazyLogits need integers.")
+        if np.shape(labels) == shape:
+            return jnp.asarray(labels)
     codes = on_host(as_array(op, "labels", labels, INTEGERS))
     if codes.shape != shape[:-1] and not (allow_k and codes.shape[:-1] == shape[:-1]):
         raise ValueError(

@@ -70,15 +70,19 @@ def _is_fused(loss: Loss, summed: bool, source: Source, targets: Targets, dtypes
     if summed:  # A float16 gradient underflows unless the loss scale, the cotangent, comes first.
         return not source.has_float16
     # With a frozen head, each row's gradient is its own to scale.
-    return loss.objective.is_scalar(targets) and dtypes.weight is None and dtypes.bias is None
+    return loss.objective.is_scalar(targets) and not jax.tree.leaves(dtypes.of_classes())
 
 
 def _wanted(source: Source, perturbed: Sequence[bool]) -> PyTree:
     """The dtype of each input of the first model that is being differentiated, else None."""
     leaves, tree = jax.tree.flatten(source.models[0])
-    return jax.tree.unflatten(
-        tree, [x.dtype if flag else None for x, flag in zip(leaves, perturbed, strict=True)]
-    )
+    pairs = zip(leaves, perturbed, strict=True)
+    return tree.unflatten([x.dtype if flag and is_float(x.dtype) else None for x, flag in pairs])
+
+
+def _wide_in_range(dtype: np.dtype) -> np.dtype:
+    """For a gradient that is scaled later, and would underflow in float16 or float8."""
+    return jnp.dtype("float32") if dtype == jnp.float16 or dtype.itemsize == 1 else dtype
 
 
 def _forward(loss: Loss, summed: bool, *primals: PyTree) -> tuple[Results, PyTree]:
@@ -86,9 +90,7 @@ def _forward(loss: Loss, summed: bool, *primals: PyTree) -> tuple[Results, PyTre
     source, targets = custom_vjp_primal_tree_values(primals)
     dtypes, gradients = _wanted(source, perturbed), []
     if _is_fused(loss, summed, source, targets, dtypes):
-        # These are scaled later, so float16 would underflow.
-        wide = jax.tree.map(lambda x: jnp.dtype("float32") if x == jnp.float16 else x, dtypes)
-        stats, found = source.fused(loss, targets, wide)
+        stats, found = source.fused(loss, targets, jax.tree.map(_wide_in_range, dtypes))
         gradients = jax.tree.leaves(found)
     else:
         stats = source.forward(loss, targets)

@@ -2,13 +2,14 @@
 
 import functools
 import math
+import numbers
 from collections.abc import Callable
 from typing import NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from ..core.operands import FLOATS, as_array
@@ -65,6 +66,20 @@ def float_dtype(op: str, name: str, dtype: DTypeLike | None, default: np.dtype) 
     except TypeError:
         pass
     raise TypeError(f"{op}: {name} is {dtype!r}, but must be one of {', '.join(map(str, FLOATS))}.")
+
+
+def precision(op: str, value: lax.PrecisionLike) -> lax.PrecisionLike:
+    try:
+        jax.eval_shape(lambda: jnp.dot(jnp.ones(1), jnp.ones(1), precision=value))
+    except ValueError as error:
+        raise ValueError(f"{op}: precision is {value!r}. {error}") from None
+    return value
+
+
+def chunk_size(op: str, value: int | None) -> int | None:
+    if value is not None and not (isinstance(value, numbers.Integral) and value > 0):
+        raise ValueError(f"{op}: chunk_size is {value!r}, but must be a positive int.")
+    return value and int(value)
 
 
 def broadcasts(op: str, name: str, shape: Shape, wanted: Shape) -> None:

@@ -10,10 +10,11 @@ from jax.typing import ArrayLike, DTypeLike
 from ..core.dispatch import Implementation, always_jit
 from ..core.operands import is_float
 from . import checks
-from .arguments import read_arguments, read_head, read_labels, read_logits
+from .arguments import read_arguments, read_head, read_labels, read_logits, read_model
 from .autodiff import same_on_each_device
 from .batch import Batch, to_targets
 from .head.matmuls import Head
+from .lazy.logits import LazyLogits
 from .objectives.cross_entropy import CrossEntropy, CrossEntropyStats
 from .objectives.softmax import Softmax, given
 from .reduction import compute
@@ -23,7 +24,7 @@ from .row_ops import FromLogits, Loss, Reduction
 # fmt: off
 @overload
 def cross_entropy(
-    logits: ArrayLike, labels: ArrayLike, *, mask: ArrayLike | None = ...,
+    logits: ArrayLike | LazyLogits, labels: ArrayLike, *, mask: ArrayLike | None = ...,
     ignore_index: int | None = ..., temperature: ArrayLike = ...,
     loss_start: ArrayLike | None = ..., loss_end: ArrayLike | None = ...,
     token_weights: ArrayLike | None = ..., class_weights: ArrayLike | None = ...,
@@ -34,7 +35,7 @@ def cross_entropy(
 ) -> Array: ...
 @overload
 def cross_entropy(
-    logits: ArrayLike, labels: ArrayLike, *, mask: ArrayLike | None = ...,
+    logits: ArrayLike | LazyLogits, labels: ArrayLike, *, mask: ArrayLike | None = ...,
     ignore_index: int | None = ..., temperature: ArrayLike = ...,
     loss_start: ArrayLike | None = ..., loss_end: ArrayLike | None = ...,
     token_weights: ArrayLike | None = ..., class_weights: ArrayLike | None = ...,
@@ -45,7 +46,7 @@ def cross_entropy(
 ) -> tuple[Array, CrossEntropyStats]: ...
 # fmt: on
 def cross_entropy(
-    logits: ArrayLike,
+    logits: ArrayLike | LazyLogits,
     labels: ArrayLike,
     *,
     mask: ArrayLike | None = None,
@@ -78,7 +79,7 @@ def cross_entropy(
     error, or makes its row NaN if that can't be seen at trace time.
 
     Args:
-        logits: `[..., V]`, of a float type.
+        logits: `[..., V]`, of a float type. `LazyLogits` make this `linear_cross_entropy`.
         labels: `[...]`, of any integer type. They are not shifted. Or probabilities `t`, floats of
             the logits' shape: then `row = u · Σ_j w[j]·((1 − ε)·t[j] + ε / V)·(lse − z[j])`, plus
             the z-loss, and the mean divides by `Σ u`.
@@ -112,7 +113,9 @@ def cross_entropy(
         >>> round(float(cross_entropy(jnp.zeros((2, 4)), jnp.array([3, -100]))), 4)
         1.3863
     """
-    source = read_logits(op := "cross_entropy", logits)
+    op, wide = "cross_entropy", reduction == "none" or return_stats
+    model = read_model(op, logits, softcap, logit_scale, wide)
+    source, logit_scale, softcap, _ = model
     codes = read_labels(op, labels, source, allow_soft=True)
     objective = _objective(op, codes, label_smoothing, z_loss, logit_scale, softcap, return_stats)
     loss, batch = read_arguments(
@@ -132,7 +135,7 @@ def cross_entropy(
         vocab_axis_name=vocab_axis_name,
         implementation=implementation,
     )
-    value, stats = compute(loss, source, batch)
+    value, stats = compute(loss, source, model.tempered(batch))
     return (value, stats) if return_stats else value
 
 
@@ -196,6 +199,9 @@ def linear_cross_entropy(
     Dropped rows cost no matmul. For "mean" and "sum" the gradients are computed along with the
     loss, in three matmuls; for "none", and in float16, the backward pass takes a fourth. The
     arguments that are not listed are those of `cross_entropy`.
+
+    The head is what is passed here and nothing else: an adapter, scale or cap that the model's own
+    head has is left out, with no error. `lazy_logits` finds those.
 
     Args:
         hidden: `[..., H]`.

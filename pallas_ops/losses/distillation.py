@@ -7,9 +7,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ..core.dispatch import Implementation
 from . import checks
-from .arguments import read_arguments, read_head, read_labels, read_logits
+from .arguments import Model, read_arguments, read_head, read_labels, read_model
 from .batch import Batch
 from .head.matmuls import Head
+from .lazy.logits import LazyLogits
 from .objectives.distillation import Distillation
 from .objectives.divergence import Divergence, Pair
 from .objectives.softmax import Softmax
@@ -18,8 +19,8 @@ from .row_ops import FromHeads, FromLogits, Loss, Reduction, Source
 
 
 def distillation_loss(
-    logits: ArrayLike,
-    teacher_logits: ArrayLike,
+    logits: ArrayLike | LazyLogits,
+    teacher_logits: ArrayLike | LazyLogits,
     *,
     beta: float = 0.0,
     labels: ArrayLike | None = None,
@@ -48,7 +49,8 @@ def distillation_loss(
 
     Args:
         logits: The student's, `[..., V]`, of a float type.
-        teacher_logits: `[..., V]`, of any float type.
+        teacher_logits: `[..., V]`, of any float type. If both are `LazyLogits`, this is
+            `linear_distillation_loss`.
         beta: `β`, a constant.
         labels: `[...]`, of any integer type. Adds the student's cross-entropy at temperature 1.
         label_weight: Multiplies that cross-entropy, and is given like `temperature`. None means 1.
@@ -69,16 +71,11 @@ def distillation_loss(
     References:
         Agarwal et al., "On-Policy Distillation of Language Models", 2024.
     """
-    student = read_logits(op := "distillation_loss", logits).array
-    teacher = read_logits(op, teacher_logits, "teacher_logits").array
-    if teacher.shape != student.shape:
-        raise ValueError(
-            f"{op}: teacher_logits has shape {teacher.shape}, but logits has {student.shape}, "
-            "and they must agree."
-        )
-    source = FromLogits((student, teacher))
+    student = read_model(op := "distillation_loss", logits, softcap)
+    teacher = read_model(op, teacher_logits, teacher_softcap, prefix="teacher_")
+    source = _both(op, student, teacher)
     codes = None if labels is None else read_labels(op, labels, source)
-    objective = _objective(op, beta, softcap, teacher_softcap, has_labels=labels is not None)
+    objective = _objective(op, beta, student, teacher, has_labels=labels is not None)
     loss, batch = read_arguments(
         op,
         objective,
@@ -161,10 +158,13 @@ def linear_distillation_loss(
             f"{op}: teacher_weight has {teacher.vocab} classes, but weight has {student.vocab}. If "
             "one is only padded further, slice it."
         )
-    models, matmuls = student.models + teacher.models, student.matmuls + teacher.matmuls
-    source = FromHeads(models, matmuls, student.chunk_size)
+    models = (
+        Model(student, softcap=checks.softcap(op, softcap)),
+        Model(teacher, softcap=checks.softcap(op, teacher_softcap, "teacher_softcap")),
+    )
+    source = _both(op, *models)
     codes = None if labels is None else read_labels(op, labels, source)
-    objective = _objective(op, beta, softcap, teacher_softcap, has_labels=labels is not None)
+    objective = _objective(op, beta, *models, has_labels=labels is not None)
     loss, batch = read_arguments(
         op,
         objective,
@@ -182,14 +182,45 @@ def linear_distillation_loss(
     return _distill(loss, source, batch, has_labels=labels is not None)
 
 
+def _both(op: str, student: Model, teacher: Model) -> Source:
+    ours, theirs = student.source, teacher.source
+    shapes = [(*x.array.shape[:-1], x.vocab) for x in (ours, theirs)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(
+            f"{op}: teacher_logits has shape {shapes[1]}, but logits has {shapes[0]}, "
+            "and they must agree."
+        )
+    if student.outer_scale is not None or teacher.outer_scale is not None:
+        raise ValueError(
+            f"{op}: the logits are scaled after their soft cap by a JAX array, but here that takes "
+            "a constant. Use a Python number, or pass it as the temperature."
+        )
+    if isinstance(ours, FromLogits) and isinstance(theirs, FromLogits):
+        return FromLogits(ours.models + theirs.models)
+    if isinstance(ours, FromHeads) and isinstance(theirs, FromHeads):
+        chunk_size = ours.chunk_size or theirs.chunk_size
+        return FromHeads(ours.models + theirs.models, ours.matmuls + theirs.matmuls, chunk_size)
+    raise TypeError(
+        f"{op}: only one of logits and teacher_logits is LazyLogits. Make both lazy, or call its "
+        "to_array()."
+    )
+
+
 def _objective(
-    op: str, beta: float, softcap: float | None, teacher_softcap: float | None, *, has_labels: bool
+    op: str, beta: float, student: Model, teacher: Model, *, has_labels: bool
 ) -> Distillation:
-    caps = checks.softcap(op, softcap), checks.softcap(op, teacher_softcap, "teacher_softcap")
-    student = Softmax(softcap=caps[0], temperature_gradient=False, untempered=has_labels)
-    teacher = Softmax(softcap=caps[1], temperature_gradient=False)
+    def softmax(model: Model, untempered: bool) -> Softmax:
+        return Softmax(
+            logit_scale=model.logit_scale,
+            softcap=model.softcap,
+            temperature_gradient=False,
+            untempered=untempered,
+        )
+
     beta = checks.constant(op, "beta", beta, checks.FRACTION)
-    return Distillation(Divergence(beta, Pair(student, teacher)))
+    return Distillation(
+        Divergence(beta, Pair(softmax(student, has_labels), softmax(teacher, False)))
+    )
 
 
 def _distill(loss: Loss, source: Source, batch: Batch, *, has_labels: bool) -> Array:

@@ -14,33 +14,34 @@ from ..core.dispatch import Implementation
 from ..core.operands import as_array
 from ..core.partition import PyTree, vary_over, varying_axes
 from . import checks
-from .arguments import read_arguments, read_head, read_labels, read_logits
+from .arguments import Model, read_arguments, read_head, read_labels, read_model
 from .batch import Batch
 from .head.matmuls import Head
+from .lazy.logits import LazyLogits
 from .objectives.softmax import Softmax
 from .objectives.tokens import LogProbs, Token, TokenLoss
 from .reduction import compute
-from .row_ops import FromHeads
+from .row_ops import Loss, Source
 
 
 # fmt: off
 @overload
 def log_probs(
-    logits: ArrayLike, labels: ArrayLike, *, mask: ArrayLike | None = ...,
+    logits: ArrayLike | LazyLogits, labels: ArrayLike, *, mask: ArrayLike | None = ...,
     ignore_index: int | None = ..., temperature: ArrayLike = ..., softcap: float | None = ...,
     return_entropy: Literal[False] = ..., vocab_axis_name: Hashable | None = ...,
     implementation: Implementation | None = ...,
 ) -> Array: ...
 @overload
 def log_probs(
-    logits: ArrayLike, labels: ArrayLike, *, mask: ArrayLike | None = ...,
+    logits: ArrayLike | LazyLogits, labels: ArrayLike, *, mask: ArrayLike | None = ...,
     ignore_index: int | None = ..., temperature: ArrayLike = ..., softcap: float | None = ...,
     return_entropy: Literal[True], vocab_axis_name: Hashable | None = ...,
     implementation: Implementation | None = ...,
 ) -> tuple[Array, Array]: ...
 # fmt: on
 def log_probs(
-    logits: ArrayLike,
+    logits: ArrayLike | LazyLogits,
     labels: ArrayLike,
     *,
     mask: ArrayLike | None = None,
@@ -57,7 +58,7 @@ def log_probs(
     arguments that are not listed are those of `cross_entropy`.
 
     Args:
-        logits: `[..., V]`, of a float type.
+        logits: `[..., V]`, of a float type. `LazyLogits` make this `linear_log_probs`.
         labels: `[...]`, or `[..., K]` for K log-probabilities a row.
         ignore_index: This label gives 0, and a row that has no other is dropped.
         return_entropy: Also return each row's entropy, which is differentiable too.
@@ -69,13 +70,12 @@ def log_probs(
         >>> round(float(log_probs(jnp.zeros(4), 2)), 4)
         -1.3863
     """
-    source = read_logits(op := "log_probs", logits)
-    codes = read_labels(op, labels, source, allow_k=True)
-    objective = LogProbs(Softmax(softcap=checks.softcap(op, softcap), entropy=bool(return_entropy)))
+    model = read_model(op := "log_probs", logits, softcap)
+    codes = read_labels(op, labels, model.source, allow_k=True)
     loss, batch = read_arguments(
         op,
-        objective,
-        source,
+        LogProbs(_softmax(model, entropy=bool(return_entropy))),
+        model.source,
         codes,
         mask=mask,
         ignore_index=ignore_index,
@@ -83,7 +83,7 @@ def log_probs(
         vocab_axis_name=vocab_axis_name,
         implementation=implementation,
     )
-    return compute(loss, source, batch)[0]
+    return compute(loss, model.source, model.tempered(batch))[0]
 
 
 # fmt: off
@@ -162,6 +162,56 @@ def linear_log_probs(
     return compute(loss, source, batch)[0]
 
 
+def token_loss(
+    objective: Callable[..., PyTree],
+    logits: ArrayLike | LazyLogits,
+    labels: ArrayLike,
+    *extras: PyTree,
+    mask: ArrayLike | None = None,
+    ignore_index: int | None = -100,
+    temperature: ArrayLike = 1.0,
+    softcap: float | None = None,
+    has_aux: bool = False,
+    vocab_axis_name: Hashable | None = None,
+    implementation: Implementation | None = None,
+) -> PyTree:
+    """The sum of `objective(token, *extras)` over the kept rows.
+
+    The arguments that are not listed are those of `linear_token_loss`.
+
+    Args:
+        objective: A function of one row: its `Token`, and its entry of each extra.
+        logits: `[..., V]`, of a float type. `LazyLogits` make this `linear_token_loss`.
+        labels: `[...]`, or `[..., K]` for K log-probabilities a row.
+        *extras: Arrays, or pytrees of them, that have an entry a row or are scalars.
+
+    Returns:
+        The sum, or with `has_aux` that and the `aux` of every row, which is 0 in a dropped one.
+
+    Examples:
+        >>> logits = LazyLogits(jnp.zeros((2, 8)), jnp.ones((4, 8)))
+        >>> reinforce = lambda token, advantage: -advantage * token.log_prob
+        >>> round(float(token_loss(reinforce, logits, [0, 3], jnp.array([1.0, 2.0]))), 4)
+        4.1589
+    """
+    model = read_model(op := "token_loss", logits, softcap)
+    codes, softmax = read_labels(op, labels, model.source, allow_k=True), _softmax(model)
+    loss, batch = read_arguments(
+        op,
+        LogProbs(softmax),
+        model.source,
+        codes,
+        mask=mask,
+        ignore_index=ignore_index,
+        temperature=temperature,
+        reduction="sum",
+        vocab_axis_name=vocab_axis_name,
+        implementation=implementation,
+    )
+    batch = model.tempered(batch)
+    return _sum_objective(objective, extras, has_aux, softmax, loss, model.source, batch)
+
+
 def linear_token_loss(
     objective: Callable[..., PyTree],
     hidden: ArrayLike,
@@ -206,8 +256,6 @@ def linear_token_loss(
         4.1589
     """
     op, head = "linear_token_loss", Head(hidden, weight, bias)
-    if not callable(objective):
-        raise TypeError(f"{op}: objective must be a function, but is {objective!r:.60}.")
     source = read_head(op, head, compute_dtype, logits_dtype, precision, chunk_size)
     codes = read_labels(op, labels, source, allow_k=True)
     softmax = Softmax(softcap=checks.softcap(op, softcap))
@@ -223,7 +271,25 @@ def linear_token_loss(
         vocab_axis_name=vocab_axis_name,
         implementation=implementation,
     )
-    rows = source.array.shape[:-1]
+    return _sum_objective(objective, extras, has_aux, softmax, loss, source, batch)
+
+
+def _softmax(model: Model, entropy: bool = False) -> Softmax:
+    return Softmax(logit_scale=model.logit_scale, softcap=model.softcap, entropy=entropy)
+
+
+def _sum_objective(
+    objective: Callable[..., PyTree],
+    extras: Sequence[PyTree],
+    has_aux: bool,
+    softmax: Softmax,
+    loss: Loss,
+    source: Source,
+    batch: Batch,
+) -> PyTree:
+    op, rows = loss.backend.op, source.array.shape[:-1]
+    if not callable(objective):
+        raise TypeError(f"{op}: objective must be a function, but is {objective!r:.60}.")
     batch = batch._replace(extras=tuple(_read_extra(op, *x, rows) for x in enumerate(extras)))
     traced, shared = _trace(op, objective, has_aux, softmax, source, batch)
     total, aux = compute(loss._replace(objective=traced), source, batch._replace(shared=shared))
@@ -249,7 +315,7 @@ def _trace(
     objective: Callable[..., PyTree],
     has_aux: bool,
     softmax: Softmax,
-    source: FromHeads,
+    source: Source,
     batch: Batch,
 ) -> tuple[TokenLoss, list[Array]]:
     """`objective` on one row, and the values that it closes over.

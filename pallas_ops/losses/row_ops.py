@@ -156,9 +156,14 @@ class FromHeads:
         return loss.run(local, dims, ("n", gradient_dims), self.models, targets)
 
     def _dims(self, dtypes: DTypes) -> tuple[tuple[Head[str], ...], Head[str | None]]:
-        """Those of the operands and of the gradients. Each model has a letter for its width."""
-        pairs = zip(self.matmuls, "hij", strict=False)
-        dims = tuple(Head(f"n{h}", x.weight_dims.replace("h", h), "v") for x, h in pairs)
+        """Those of the operands and of the gradients."""
+
+        def of_model(matmuls: Matmuls, letters: str) -> Head[str]:
+            width, groups, rank = letters
+            weight = matmuls.weight_dims.replace("h", width)
+            return Head(f"n{width}", weight, "v", f"v{groups}", f"n{rank}", f"v{rank}")
+
+        dims = tuple(map(of_model, self.matmuls, ("hgr", "ijs")))  # Each has sizes of its own.
         wanted = zip(dtypes, dims[0], strict=True)
         return dims, Head(*(None if dtype is None else f"+{own}" for dtype, own in wanted))
 

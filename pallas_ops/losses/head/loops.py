@@ -18,7 +18,7 @@ from ...skipping import chunks
 from ...skipping.chunks import SYMBOLIC_CHUNK_SIZE, Machine, Problem
 from ...skipping.kept_rows import KeptRows
 from ..objectives.targets import DROPPED, Targets, fill_dropped
-from .matmuls import DTypes, Gradients, Head, Matmuls
+from .matmuls import DTypes, Gradients, Head, Matmuls, is_quantised
 
 Heads: TypeAlias = Sequence[Head[Array]]  # One for each model.
 Step: TypeAlias = Callable[..., PyTree]
@@ -62,10 +62,7 @@ class Loop(NamedTuple):
     def _for_each_platform(
         self, loop: Callable[..., Tree], step: Step, heads: Heads, targets: Targets
     ) -> Tree:
-        heads = tuple(
-            head._replace(weight=head.weight.astype(matmuls.compute_dtype))  # Not in each chunk.
-            for matmuls, head in zip(self.matmuls, heads, strict=True)
-        )
+        heads = tuple(map(_with_cast_weight, self.matmuls, heads))
         problem = self.problem(heads)
         if is_symbolic(heads) or self.backend.name == "reference" or not problem.rows:
             return loop(self, None, step, heads, targets)
@@ -95,6 +92,13 @@ class Loop(NamedTuple):
         return [matmuls.logits(head) for matmuls, head in zip(self.matmuls, heads, strict=True)]
 
 
+def _with_cast_weight(matmuls: Matmuls, head: Head[Array]) -> Head[Array]:
+    """Casts once and not in each chunk. A quantised or scaled weight is read as it is stored."""
+    if is_quantised(head.weight.dtype) or head.weight_scale is not None:
+        return head
+    return head._replace(weight=head.weight.astype(matmuls.compute_dtype))
+
+
 def _transposed(head: Head[Tree]) -> Head[Tree]:
     return head._replace(weight=jax.tree.map(jnp.transpose, head.weight))
 
@@ -104,13 +108,13 @@ def _take(indices: Array, heads: Heads, targets: Targets) -> tuple[Heads, Target
     take = functools.partial(KeptRows.take, indices)
     inverse = jax.tree.map(lambda x: take(x, 1), targets.inverse_temperature)
     targets = targets.map_rows(take)._replace(labels=take(targets.labels, DROPPED))
-    heads = [head._replace(hidden=take(head.hidden)) for head in heads]
+    heads = [head.map_rows(take) for head in heads]
     return heads, targets._replace(inverse_temperature=inverse)
 
 
 def _in_place(heads: Heads, targets: Targets) -> Heads:
     """For work that skips no row. A dropped one may hold NaN, which a matmul would spread."""
-    return [head._replace(hidden=fill_dropped(targets.labels, head.hidden, 0)) for head in heads]
+    return [head.map_rows(lambda x: fill_dropped(targets.labels, x, 0)) for head in heads]
 
 
 def _shortest(sizes: Sequence[int], count: Array, work: Callable[[int], Tree]) -> Tree:
@@ -133,7 +137,7 @@ def _by_rows(
         sizes, is_whole = [size := loop.chunk_size or SYMBOLIC_CHUNK_SIZE], False
     dtypes = loop.dtypes
     if not is_whole:  # Sums over chunks are wide, and rounded once.
-        dtypes = Head(dtypes.hidden, *jax.tree.map(lambda _: matmuls.sum_dtype, dtypes[1:]))
+        dtypes = jax.tree.map(lambda _: matmuls.sum_dtype, dtypes).with_rows(dtypes)
 
     if is_whole and len(sizes) == 1:
         heads = _in_place(heads, targets)
@@ -150,12 +154,12 @@ def _by_rows(
         block = None if is_whole or machine is None else machine.class_block
         if totals is None and block is None:
             gradients = matmuls.gradients(heads[0], d_logits, dtypes)
-            return kept.put(indices, (stats, gradients.hidden)), gradients._replace(hidden=None)
+            return kept.put(indices, (stats, gradients.of_rows())), gradients.of_classes()
         # A CPU is faster in blocks of classes, even if they add to zeros.
-        by_row, sums = totals or (None, _zeros(heads, dtypes._replace(hidden=None)))
-        d_hidden = matmuls.gradients(heads[0], d_logits, Head(dtypes.hidden, None)).hidden
+        by_row, sums = totals or (None, _zeros(heads, dtypes.of_classes()))
+        d_rows = matmuls.gradients(heads[0], d_logits, dtypes.of_rows())
         sums = _accumulate(matmuls, heads[0], d_logits, sums, block)
-        return kept.put(indices, (stats, d_hidden), by_row), sums
+        return kept.put(indices, (stats, d_rows), by_row), sums
 
     # The partly filled chunk goes first, so that on a GPU it writes sums that need no zeros.
     full = 0 if is_whole else jnp.maximum(kept.count - 1, 0) // size
@@ -168,8 +172,8 @@ def _by_rows(
         totals = lax.cond(full > 0, full_chunks, lambda x: x, totals)
     elif not is_whole:
         totals = full_chunks(totals)
-    (stats, d_hidden), sums = totals
-    gradients = jax.tree.map(jnp.astype, sums._replace(hidden=d_hidden), loop.dtypes)
+    (stats, d_rows), sums = totals
+    gradients = jax.tree.map(jnp.astype, sums.with_rows(d_rows), loop.dtypes)
     return fill_dropped(targets.labels, stats, 1), gradients
 
 
@@ -190,14 +194,14 @@ def _each_block(vocab: int, size: int, work: Callable[..., Tree], carry: Tree) -
 def _accumulate(
     matmuls: Matmuls, head: Head[Array], d_logits: Array, sums: Gradients, block: int | None
 ) -> Gradients:
-    """Adds a chunk's gradients of the weight and the bias to `sums`."""
+    """Adds a chunk's gradients of the operands that have classes to `sums`."""
     dtypes = jax.tree.map(lambda x: x.dtype, sums)
 
-    def add(d_logits: Array, sums: Gradients) -> Gradients:
+    def add(head: Head[Array], d_logits: Array, sums: Gradients) -> Gradients:
         return jax.tree.map(jnp.add, sums, matmuls.gradients(head, d_logits, dtypes))
 
     if block is None or sums.weight is None or (vocab := d_logits.shape[1]) <= block:
-        return add(d_logits, sums)
+        return add(head, d_logits, sums)
     blocks = -(-vocab // block)
     size = -(-vocab // blocks)
 
@@ -206,7 +210,8 @@ def _accumulate(
         start = jnp.minimum(i * size, vocab - size)
         is_new = start + jnp.arange(size, dtype=jnp.int32)[None] >= i * size
         part = jnp.where(is_new, lax.dynamic_slice_in_dim(d_logits, start, size, 1), 0)
-        return matmuls.put_classes(sums, add(part, matmuls.classes(sums, start, size)), start)
+        added = add(matmuls.classes(head, start, size), part, matmuls.classes(sums, start, size))
+        return matmuls.put_classes(sums, added, start)
 
     return lax.fori_loop(jnp.int32(0), jnp.int32(blocks), add_block, sums)
 
@@ -229,9 +234,7 @@ def _by_classes(
         if block == problem.vocab:
             d_logits = step(loop.backend, loop.logits(heads), targets, 0)
             return matmuls.gradients(heads[0], d_logits, loop.dtypes)
-        dtypes = loop.dtypes._replace(
-            hidden=None if loop.dtypes.hidden is None else matmuls.sum_dtype
-        )
+        dtypes = loop.dtypes.with_rows(jax.tree.map(lambda _: matmuls.sum_dtype, loop.dtypes))
 
         def one_block(start: Array | int, size: int, sums: Gradients) -> Gradients:
             parts = [p.classes(x, start, size) for p, x in zip(loop.matmuls, heads, strict=True)]
@@ -239,7 +242,7 @@ def _by_classes(
             own = targets._replace(class_weights=jax.tree.map(take, targets.class_weights))
             d_logits = step(loop.backend, loop.logits(parts), own, start)
             gradients = matmuls.gradients(parts[0], d_logits, dtypes)
-            sums = sums._replace(hidden=jax.tree.map(jnp.add, sums.hidden, gradients.hidden))
+            sums = sums.with_rows(jax.tree.map(jnp.add, sums.of_rows(), gradients.of_rows()))
             return matmuls.put_classes(sums, gradients, start)
 
         sums = _each_block(problem.vocab, block, one_block, _zeros(heads, dtypes))
@@ -251,6 +254,6 @@ def _by_classes(
 
     def on_first(size: int) -> Gradients:
         gradients = all_blocks(*_take(kept.indices(0, size), heads, targets))
-        return gradients._replace(hidden=kept.put(kept.indices(0, size), gradients.hidden))
+        return gradients.with_rows(kept.put(kept.indices(0, size), gradients.of_rows()))
 
     return _shortest(sizes, kept.count, on_first)

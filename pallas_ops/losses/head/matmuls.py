@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,48 @@ from jax import Array, lax
 from ...core.operands import common_type, compute_type
 
 T = TypeVar("T", covariant=True)
+U = TypeVar("U")
+
+Layout: TypeAlias = Literal["vh", "hv"]  # A weight's axes: the vocabulary and the hidden features.
 
 
 class Head(NamedTuple, Generic[T]):
-    """Something for each operand of `hidden @ weight.T + bias`."""
+    """Something for each operand of these logits:
+
+    hidden @ (weight · weight_scale).T + adapter_hidden @ adapter_weight.T + bias
+    """
 
     hidden: T
     weight: T
     bias: T | None = None
+    weight_scale: T | None = None  # `[V, G]`, for G equal groups of features.
+    adapter_hidden: T | None = None
+    adapter_weight: T | None = None  # `[V, rank]`
+
+    def of_rows(self) -> "Head[T | None]":
+        """The operands that have an entry a row, and None for the others."""
+        return Head(self.hidden, None, adapter_hidden=self.adapter_hidden)
+
+    def of_classes(self) -> "Head[T | None]":
+        """The operands that have an entry a class, and None for the others."""
+        return self.with_rows(Head(None, None))
+
+    def with_rows(self, other: "Head[U]") -> "Head[U]":
+        """These classes, and the rows of `other`."""
+        head = cast(Head[U], self)
+        return head._replace(hidden=other.hidden, adapter_hidden=other.adapter_hidden)
+
+    def map_rows(self, function: Callable[[Array], Array]) -> "Head[T]":
+        return self.with_rows(jax.tree.map(function, self.of_rows()))
 
 
 Gradients: TypeAlias = Head[Array | None]
 DTypes: TypeAlias = Head[np.dtype | None]  # Of the gradients that are wanted.
+
+
+def is_quantised(dtype: np.dtype) -> bool:
+    """Whether numbers of this type have 8 bits or fewer."""
+    return dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.number)
 
 
 class Matmuls(NamedTuple):
@@ -34,11 +64,15 @@ class Matmuls(NamedTuple):
     precision: lax.PrecisionLike
     # XLA copies a transposed array that enters a loop, so a weight is kept, and its gradient
     # summed, in the order that it has in memory.
-    weight_dims: Literal["vh", "hv"]
+    weight_dims: Layout
 
     @property
     def class_axis(self) -> int:
         return self.weight_dims.index("v")
+
+    @property
+    def class_axes(self) -> Head[int | None]:
+        return Head(None, self.class_axis, bias=0, weight_scale=0, adapter_weight=0)
 
     @property
     def sum_dtype(self) -> np.dtype:
@@ -49,39 +83,84 @@ class Matmuls(NamedTuple):
 
     def _einsum(self, equation: str, left: Array, right: Array, dtype: np.dtype) -> Array:
         left, right = left.astype(self.compute_dtype), right.astype(self.compute_dtype)
-        wide = common_type(dtype, self.compute_dtype)
+        wide = self.sum_dtype if is_quantised(dtype) else common_type(dtype, self.compute_dtype)
         return jnp.einsum(
             equation, left, right, precision=self.precision, preferred_element_type=wide
         ).astype(dtype)
 
+    def _in_groups(self, matrix: Array, groups: int) -> Array:
+        """A matrix of the weight's shape as `[V, groups, H / groups]`."""
+        matrix = jnp.moveaxis(matrix, self.class_axis, 0).astype(self.sum_dtype)
+        return matrix.reshape(matrix.shape[0], groups, matrix.shape[1] // groups)
+
+    def scaled(self, matrix: Array, scale: Array | None) -> Array:
+        """A matrix of the weight's shape, times a `weight_scale`."""
+        if scale is None:
+            return matrix
+        if (groups := scale.shape[1]) > 1:
+            scale = jnp.repeat(scale, matrix.shape[1 - self.class_axis] // groups, axis=1)
+        scale = jnp.moveaxis(scale, 0, self.class_axis)
+        return matrix.astype(self.sum_dtype) * scale.astype(self.sum_dtype)
+
     def logits(self, head: Head[Array]) -> Array:
         equation, dtype = f"nh,{self.weight_dims}->nv", self.logits_dtype
-        logits = self._einsum(equation, head.hidden, head.weight, dtype)
+        weight = self.scaled(head.weight, head.weight_scale)
+        logits = self._einsum(equation, head.hidden, weight, dtype)
+        if head.adapter_hidden is not None and head.adapter_weight is not None:
+            logits += self._einsum("nr,vr->nv", head.adapter_hidden, head.adapter_weight, dtype)
         if head.bias is None:
             return logits
         wide = common_type(dtype, head.bias)
         return (logits.astype(wide) + head.bias.astype(wide)[None]).astype(dtype)
 
     def gradients(self, head: Head[Array], d_logits: Array, dtypes: DTypes) -> Gradients:
-        dims = self.weight_dims
+        dims, scale = self.weight_dims, head.weight_scale
+
+        def times_d_logits(axes: str, operand: Array | None, dtype: np.dtype) -> Array:
+            assert operand is not None
+            return self._einsum(f"nv,{axes}", d_logits, operand, dtype)
+
+        def d_hidden(dtype: np.dtype) -> Array:
+            return times_d_logits(f"{dims}->nh", self.scaled(head.weight, scale), dtype)
+
+        d_scaled_weight = functools.partial(times_d_logits, f"nh->{dims}", head.hidden)
+
+        def d_weight(dtype: np.dtype) -> Array:
+            if scale is None:
+                return d_scaled_weight(dtype)
+            return self.scaled(d_scaled_weight(self.sum_dtype), scale).astype(dtype)
+
+        def d_weight_scale(dtype: np.dtype) -> Array:
+            assert scale is not None
+            terms = d_scaled_weight(self.sum_dtype) * head.weight.astype(self.sum_dtype)
+            return self._in_groups(terms, scale.shape[1]).sum(axis=2).astype(dtype)
+
         formulas: tuple[Callable[[np.dtype], Array], ...] = (
-            functools.partial(self._einsum, f"nv,{dims}->nh", d_logits, head.weight),
-            functools.partial(self._einsum, f"nv,nh->{dims}", d_logits, head.hidden),
+            d_hidden,
+            d_weight,
             lambda dtype: d_logits.sum(axis=0, dtype=self.sum_dtype).astype(dtype),
+            d_weight_scale,
+            functools.partial(times_d_logits, "vr->nr", head.adapter_weight),
+            functools.partial(times_d_logits, "nr->vr", head.adapter_hidden),
         )
         return Head(*(None if t is None else f(t) for f, t in zip(formulas, dtypes, strict=True)))
 
     def classes(self, head: Head[T], start: Array | int, size: int) -> Head[T]:
         """The head of `size` classes."""
-        take = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
-        weight = jax.tree.map(functools.partial(take, axis=self.class_axis), head.weight)
-        return Head(head.hidden, weight, jax.tree.map(take, head.bias))
+
+        def take(x: Array | None, axis: int | None) -> Array | None:
+            if x is None or axis is None:
+                return x
+            return lax.dynamic_slice_in_dim(x, start, size, axis)
+
+        return Head._make(map(take, head, self.class_axes))  # type: ignore[arg-type]
 
     def put_classes(self, whole: Gradients, part: Gradients, start: Array | int) -> Gradients:
-        """`whole`, with `part`'s weight and bias from class `start` on."""
-        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start)
-        weight = jax.tree.map(
-            functools.partial(put, axis=self.class_axis), whole.weight, part.weight
-        )
-        bias = jax.tree.map(functools.partial(put, axis=0), whole.bias, part.bias)
-        return Head(whole.hidden, weight, bias)
+        """`whole`, with `part`'s classes from `start` on."""
+
+        def put(x: Array | None, update: Array | None, axis: int | None) -> Array | None:
+            if x is None or update is None or axis is None:
+                return x
+            return lax.dynamic_update_slice_in_dim(x, update, start, axis)
+
+        return Head._make(map(put, whole, part, self.class_axes))

@@ -127,7 +127,8 @@ class Divergence:
 
     def tied(self, sums: Sums, equal: Array) -> Sums:
         """`sums`, with one normaliser for both models in the rows where their logits are equal."""
-        if self.softmax.student.softcap != self.softmax.teacher.softcap:
+        student, teacher = self.softmax
+        if (student.logit_scale, student.softcap) != (teacher.logit_scale, teacher.softcap):
             return sums
         tied = tie(equal, each(lambda x: x.sum_exp, sums.rows))
         return sums._replace(rows=each(lambda x, total: x._replace(sum_exp=total), sums.rows, tied))
@@ -173,7 +174,8 @@ class Divergence:
         row: Stats,
     ) -> Array:
         """The gradient of the row's loss times its weight, for the student's logits."""
-        broadcast, softmax, weight = reducer.broadcast, self.softmax.student, given(targets.weights)
+        broadcast, softmax = reducer.broadcast, self.softmax.student
+        weight = times(softmax.logit_scale, given(targets.weights))
         capped = each(lambda softmax, x: softmax.cap(x, reducer), self.softmax, logits)
         shifted = each(lambda x, row_max: x - broadcast(row_max), capped, row.max)
         q, p = self._probabilities(reducer, shifted, row)
