@@ -179,7 +179,7 @@ class Formula:
         )
 
     def with_weight_scale(self, scale: Array) -> "Formula":
-        """Scales a weight that has no scale yet. `scale` has an entry for each block of `[V, H]`."""
+        """For a weight that has none yet. `scale` has an entry for each block of `[V, H]`."""
         blocks, groups = scale.shape
         if blocks == 1 and groups == self.features:
             hidden, row = self.head.hidden, scale.reshape((1,) * len(self.rows) + (groups,))

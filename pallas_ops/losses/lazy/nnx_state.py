@@ -9,13 +9,14 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
 
 from ...core.partition import PyTree
 
 _PLAIN = str, bytes, int, float, type, types.ModuleType, jax.Array
+_LIBRARIES = {"jax", "flax", "numpy", *sys.stdlib_module_names}
 
 
 class Loan:
@@ -24,7 +25,6 @@ class Loan:
     def __init__(self, roots: object) -> None:
         self._roots, self._nnx = roots, sys.modules.get("flax.nnx")
         self._objects = self._owned()
-        self._before = {id(x): x.get_raw_value() for x in self._variables()}
         self._changed: list[PyTree] = []
 
     def _owned(self) -> list[PyTree]:
@@ -39,36 +39,27 @@ class Loan:
     def _variables(self) -> list[PyTree]:
         return [x for x in self._objects if self._nnx and isinstance(x, self._nnx.Variable)]
 
-    def _claim(self) -> None:
+    def claim(self) -> None:
         """Gives the objects to the current trace."""
         for x in self._objects:
             object.__setattr__(x, "_trace_state", type(x._trace_state)())
 
-    @contextlib.contextmanager
-    def lend(self) -> Iterator[None]:
-        """Use this inside the new trace."""
-        self._claim()
+    def call(self, function: Callable[[], PyTree]) -> tuple[PyTree, list[PyTree]]:
+        """Use this inside the new trace. Returns the results, and the values for `update`."""
+        before = {id(x): x.get_raw_value() for x in self._variables()}
+        self.claim()
         try:
-            yield
+            results = function()
         finally:
-            # `sow` adds variables.
             self._objects = [*{id(x): x for x in self._objects + self._owned()}.values()]
-            missing = object()
-            self._changed = [
-                x
-                for x in self._variables()
-                if x.get_raw_value() is not self._before.get(id(x), missing)
-            ]
-
-    def changes(self) -> list[PyTree]:
-        """The new values of the variables that the trace changed."""
-        return [x.get_raw_value() for x in self._changed]
-
-    def give_back(self) -> None:
-        """Use this outside the trace. The variables hold their old values until `update`."""
-        self._claim()
-        for x in self._changed:
-            x.set_raw_value(self._before.get(id(x), ()))
+            changes = []
+            for x in self._variables():
+                old = before.get(id(x), ())  # `sow` adds variables.
+                if (new := x.get_raw_value()) is not old:
+                    self._changed.append(x)
+                    changes.append(new)
+                    x.set_raw_value(old)  # An error must leave no tracer in the model.
+        return results, changes
 
     def update(self, values: Sequence[PyTree]) -> None:
         for x, value in zip(self._changed, values, strict=True):
@@ -110,8 +101,7 @@ def _closure(function: types.FunctionType) -> Iterator[object]:
 
 def _globals(function: types.FunctionType) -> Iterator[object]:
     """Those that it names. A library's own hold no model, and would lead through all of it."""
-    package = str(function.__globals__.get("__name__")).partition(".")[0]
-    if package in ("jax", "flax", "numpy", *sys.stdlib_module_names) and package != "__main__":
+    if str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES:
         return
     codes = [function.__code__]
     for code in codes:

@@ -219,7 +219,7 @@ class Evaluation:
 
         def exported(scope: Scope) -> list[Array]:
             run_scope(scope)
-            return [arrays[value] for value in self.exports[scope]]
+            return [arrays.pop(value) for value in self.exports[scope]]
 
         run_scope(self.root)
         return [read(value) for value in self.wanted]

@@ -134,19 +134,14 @@ def _matmul(step: Step) -> Plan[Formula]:
 # Steps that change no number.
 
 
-@_rule("convert_element_type", "copy", "name", "pvary")
-def _identity(step: Step) -> Plan[Formula]:
+@_rule("convert_element_type", "copy", "name", "pvary", "reshard")
+def _same_numbers(step: Step) -> Plan[Formula]:
     return step.plan(_reshard, step.operand(), step)
 
 
 @_rule("stop_gradient")
 def _stop_gradient(step: Step) -> Plan[Formula]:
     return step.plan(lax.stop_gradient, step.operand())
-
-
-@_rule("reshard")
-def _explicit_sharding(step: Step) -> Plan[Formula]:
-    return step.plan(_reshard, step.operand(), step)
 
 
 def _reshard(formula: Formula, step: Step) -> Formula:
@@ -158,8 +153,6 @@ def _reshard(formula: Formula, step: Step) -> Formula:
     def split(x: Array, axes: range, entries: Sequence[object]) -> Array:
         spec = unless_taken(spec_of(x), entries)
         spec[axes.start : axes.stop] = entries
-        if tuple(spec) == spec_of(x):
-            return x
         return jax.reshard(x, NamedSharding(sharding.mesh, PartitionSpec(*spec)))
 
     rows, classes = step.of_rows(tuple(sharding.spec)), sharding.spec[step.axis]
@@ -171,7 +164,7 @@ def _reshard(formula: Formula, step: Step) -> Formula:
 def _constraint(step: Step) -> Plan[Formula]:
     """The hidden states get the constraint on the rows, and the weight that on the classes."""
     sharding, free = step.node.params["sharding"], PartitionSpec.UNCONSTRAINED
-    if len(getattr(sharding, "device_set", ()) if _is_concrete(sharding) else ()) == 1:
+    if sharding.num_devices == 1:
         return step.plan(lambda formula: formula, step.operand())
     step.require(isinstance(sharding, NamedSharding), "it takes only a NamedSharding")
     spec = [*sharding.spec, *[None] * (len(step.result.shape) - len(sharding.spec))]
@@ -188,10 +181,6 @@ def _constraint(step: Step) -> Plan[Formula]:
         return formula.map_classes(of_classes)
 
     return step.plan(constrained, step.operand())
-
-
-def _is_concrete(sharding: jax.sharding.Sharding) -> bool:
-    return not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
 
 
 # Steps that rearrange.
@@ -328,26 +317,34 @@ def _tanh(step: Step) -> Plan[Formula]:
 
 @_rule("neg")
 def _negate(step: Step) -> Plan[Formula]:
-    return step.plan(Formula.times, step.operand(), np.asarray(-1.0))
+    return step.plan(_negated, step.operand())
 
 
-def _term(step: Step, operand: Value) -> Plan[Formula]:
-    """An operand of arithmetic, as logits of the result's shape."""
-    has_classes = operand.shape[step.axis : step.axis + 1] == (step.result.shape[step.axis],)
-    step.require(has_classes, "an operand that differs between rows has no classes")
-    return call(Formula.broadcast_rows, follow(operand, step.axis), step.rows)
+def _negated(formula: Formula) -> Formula:
+    return formula.times(np.asarray(-1.0))
 
 
-def _first_term(step: Step, operands: Sequence[Value]) -> tuple[int, Plan[Formula]]:
-    """Which operand is logits. The largest is tried first, and explains a failure."""
-    sizes = [math.prod(compact(x).shape) for x in operands]
-    errors = []
-    for position in sorted(range(len(operands)), key=lambda i: -sizes[i]):
-        try:
-            return position, _term(step, operands[position])
-        except NotFollowed as error:
-            errors.append(error)
-    raise next((error for error in errors if error.node), errors[0])
+def _term(step: Step, operand: Value) -> Plan[Formula] | NotFollowed:
+    """An operand of arithmetic as logits of the result's shape, or why it is none."""
+    if operand.shape[step.axis : step.axis + 1] != (step.result.shape[step.axis],):
+        return NotFollowed(None, "they don't come from a matmul")
+    try:
+        return call(Formula.broadcast_rows, follow(operand, step.axis), step.rows)
+    except NotFollowed as error:
+        return error
+
+
+def _find_logits(
+    step: Step, terms: Sequence[Plan[Formula] | NotFollowed]
+) -> tuple[int, Plan[Formula]]:
+    """The position of the largest operand that is logits, and its plan."""
+    sizes = [math.prod(compact(x).shape) for x in step.node.operands]
+    by_size = sorted(enumerate(terms), key=lambda x: -sizes[x[0]])
+    for position, term in by_size:
+        if isinstance(term, Plan):
+            return position, term
+    causes = (term for _, term in by_size if isinstance(term, NotFollowed) and term.node)
+    raise next(causes, NotFollowed(step.node, "none of its operands comes from a matmul"))
 
 
 def _classes_last(step: Step, operand: Compact) -> Plan[Values]:
@@ -358,9 +355,8 @@ def _classes_last(step: Step, operand: Compact) -> Plan[Values]:
 @_rule("mul", "div")
 def _multiply(step: Step) -> Plan[Formula]:
     operands, is_division = step.node.operands, step.node.name == "div"
-    if is_division:
-        step.require(operands[0].shape == step.result.shape, "it divides by the logits")
-    position, logits = _first_term(step, operands[:1] if is_division else operands)
+    terms = [_term(step, x) for x in (operands[:1] if is_division else operands)]
+    position, logits = _find_logits(step, terms)
     factor = compact(operands[1 - position])
     is_simple = factor.varies_only_along(step.axis) or factor.shape[step.axis] == 1
     step.require(is_simple, "its factor differs between both rows and classes")
@@ -370,19 +366,18 @@ def _multiply(step: Step) -> Plan[Formula]:
 
 @_rule("add", "sub")
 def _add(step: Step) -> Plan[Formula]:
-    position, logits = _first_term(step, step.node.operands)
-    other, signs = step.node.operands[1 - position], (1, -1 if step.node.name == "sub" else 1)
-    logits = call(Formula.times, logits, np.asarray(signs[position]))
-    sign, bias = signs[1 - position], compact(other)
-    try:
-        term = call(Formula.times, _term(step, other), np.asarray(sign))
-    except NotFollowed as error:
-        cause = f" (which comes from {error.node})" if error.node not in (None, step.node) else ""
-        reason = f"one of its terms{cause} is neither a bias nor the result of a matmul"
-        step.require(bias.varies_only_along(step.axis), reason)
-    else:
-        # With a single row, a bias has the shape of an adapter's term.
-        if not bias.varies_only_along(step.axis) or math.prod(step.rows) == 1:
-            return step.plan(Formula.plus, logits, term)
-    values = bias.plan if sign > 0 else call(lambda x: -x, bias.plan)
+    terms = [_term(step, x) for x in step.node.operands]
+    is_negated = False, step.node.name == "sub"
+    position, logits = _find_logits(step, terms)
+    if is_negated[position]:
+        logits = call(_negated, logits)
+    other, bias = terms[1 - position], compact(step.node.operands[1 - position])
+    is_bias = bias.varies_only_along(step.axis)
+    # With a single row, an adapter's term has the shape of a bias.
+    if isinstance(other, Plan) and (not is_bias or math.prod(step.rows) == 1):
+        other = call(_negated, other) if is_negated[1 - position] else other
+        return step.plan(Formula.plus, logits, other)
+    source = f", from {other.node}," if other.node else ""
+    step.require(is_bias, f"one of its terms{source} is neither a bias nor an adapter's")
+    values = call(lambda x: -x, bias.plan) if is_negated[1 - position] else bias.plan
     return step.plan(Formula.plus_bias, logits, values)

@@ -36,7 +36,7 @@ def without_head(
             error.add_note(f"If {OP} didn't find this module, pass it as an argument.")
         raise
     finally:
-        loan.give_back()
+        loan.claim()
     try:
         found = _evaluate(traced)
     except NotFollowed as error:
@@ -76,9 +76,8 @@ def _trace(
     seen: list[PyTree] = []
 
     def flat() -> list[Array]:
-        with loan.lend():
-            results = function()
-        leaves, tree = jax.tree.flatten((results, loan.changes()))
+        results, changes = loan.call(function)
+        leaves, tree = jax.tree.flatten((results, changes))
         chosen = jax.tree.leaves(where(results), _is_lazy)
         _check_chosen(chosen, leaves)
         # Each traced array is returned once, and is known from then on by its position.
@@ -126,7 +125,8 @@ def _evaluate(traced: _Traced) -> dict[Value, Array | LazyLogits]:
     for value, reader in evaluation.uses:
         node = value.origin(enter=False)[1]
         if node in replaced and reader not in replaced:
-            use = f"{reader} reads" if reader else "the function also returns"
+            is_returned = any(x.origin(enter=False)[0] == value for x in others)
+            use = "the function also returns" if is_returned else f"{reader or 'the head'} reads"
             raise ValueError(
                 f"{OP}: {use} the result of {node}, which is as large as the logits and would have "
                 "to be computed. Leave out of the results whatever needs it."

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ...core.operands import FLOATS, common_type, is_float
+from ...core.operands import FLOATS, common_type
 from ..checks import Shape, Values
 from ..head.matmuls import Head, Layout, Matmuls, is_quantised
 from .formula import Formula, Options, project
@@ -60,9 +60,10 @@ def follow_weight(matmul: Matmul, weight: Value, axis: int) -> Plan[Formula]:
         return follow_weight(matmul._replace(is_frozen=True), node.operands[0], axis)
     if _keeps_numbers(node, matmul):
         return follow_weight(matmul, node.operands[0], axis)
-    for rule in _dequantised, _scaled, _factorised, _merged:
-        if plan := rule(matmul, node, axis):
-            return plan
+    if weight.aval.dtype in FLOATS:  # In fewer bits, arithmetic rounds or wraps too much to skip.
+        for rule in _dequantised, _scaled, _factorised, _merged:
+            if plan := rule(matmul, node, axis):
+                return plan
     return matmul.by(weight, axis)
 
 
@@ -92,6 +93,8 @@ def _dequantised(matmul: Matmul, node: Node, axis: int) -> Plan[Formula] | None:
     """A quantised array times its scales, which may be reshaped from blocks to a matrix."""
     shape, product = node.results[0].shape, _before_reshape(node.results[0], matmul).origin()[1]
     if product is None or product.name not in ("mul", "div"):
+        return None
+    if product.results[0].aval.dtype not in FLOATS:
         return None
     orders = [product.operands] + [product.operands[::-1]] * (product.name == "mul")
     for numbers, scales in orders:
@@ -147,7 +150,7 @@ def _scalar_multiple(node: Node) -> tuple[Value, Plan[Values]] | None:
 
 
 def _scaled(matmul: Matmul, node: Node, axis: int) -> Plan[Formula] | None:
-    if node.results[0].aval.dtype not in FLOATS or not (found := _scalar_multiple(node)):
+    if not (found := _scalar_multiple(node)):
         return None
     return call(Formula.times, follow_weight(matmul, found[0], axis), matmul.operand(found[1]))
 
@@ -159,7 +162,7 @@ def _is_low_rank(node: Node | None, axis: int) -> bool:
     (inner, _), (batch, _) = node.params["dimension_numbers"]
     if batch or len(inner) != 1 or any(len(x.shape) != 2 for x in node.operands):
         return False
-    is_floats = all(is_float(x.aval.dtype) for x in node.operands)
+    is_floats = all(x.aval.dtype in FLOATS for x in node.operands)
     return is_floats and node.operands[0].shape[inner[0]] < node.results[0].shape[1 - axis]
 
 
