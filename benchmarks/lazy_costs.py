@@ -83,8 +83,9 @@ def lazy_loss(model: Function) -> Function:
 
 
 def plain_loss(logits: Array, labels: Array) -> Array:
+    """As in `rivals.plain_linear_cross_entropy`."""
     logits = logits.astype(jnp.float32)
-    chosen = jnp.take_along_axis(logits, labels[:, None], axis=1)[:, 0]
+    chosen = (logits * jax.nn.one_hot(labels, logits.shape[1], dtype=jnp.float32)).sum(axis=1)
     return (jax.nn.logsumexp(logits, axis=1) - chosen).mean()
 
 

@@ -137,8 +137,10 @@ def read_labels(
             return jnp.asarray(labels)
     codes = on_host(as_array(op, "labels", labels, INTEGERS))
     if codes.shape != shape[:-1] and not (allow_k and codes.shape[:-1] == shape[:-1]):
+        is_of_hidden = op.startswith("linear_")
+        operand = f"hidden {shape}" if is_of_hidden else f"logits {(*shape[:-1], source.vocab)}"
         raise ValueError(
-            f"{op}: labels has shape {codes.shape}, but {source.name} {shape} needs {shape[:-1]}"
+            f"{op}: labels has shape {codes.shape}, but {operand} needs {shape[:-1]}"
             f"{', or that and an axis of K labels' if allow_k else ''}."
         )
     return codes

@@ -52,11 +52,9 @@ class FromLogits:
 
     models: tuple[Array, ...]
 
-    name = "logits"
-
     @property
     def array(self) -> Array:
-        """The operand that has the rows, which errors call `name`."""
+        """The operand that has the rows."""
         return self.models[0]
 
     @property
@@ -95,8 +93,6 @@ class FromHeads:
     models: tuple[Head[Array], ...]
     matmuls: tuple[Matmuls, ...] = dataclasses.field(metadata={"static": True})
     chunk_size: int | None = dataclasses.field(metadata={"static": True})
-
-    name = "hidden"
 
     @property
     def array(self) -> Array:
@@ -159,11 +155,11 @@ class FromHeads:
         """Those of the operands and of the gradients."""
 
         def of_model(matmuls: Matmuls, letters: str) -> Head[str]:
-            width, groups, rank = letters
+            width, rank = letters
             weight = matmuls.weight_dims.replace("h", width)
-            return Head(f"n{width}", weight, "v", f"v{groups}", f"n{rank}", f"v{rank}")
+            return Head(f"n{width}", weight, "v", "v", f"n{rank}", f"v{rank}")
 
-        dims = tuple(map(of_model, self.matmuls, ("hgr", "ijs")))  # Each has sizes of its own.
+        dims = tuple(map(of_model, self.matmuls, ("hr", "is")))  # Each has sizes of its own.
         wanted = zip(dtypes, dims[0], strict=True)
         return dims, Head(*(None if dtype is None else f"+{own}" for dtype, own in wanted))
 

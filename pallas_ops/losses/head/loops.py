@@ -21,6 +21,7 @@ from ..objectives.targets import DROPPED, Targets, fill_dropped
 from .matmuls import DTypes, Gradients, Head, Matmuls, is_quantised
 
 Heads: TypeAlias = Sequence[Head[Array]]  # One for each model.
+AdapterLogits: TypeAlias = Sequence[Array | None]  # Likewise.
 Step: TypeAlias = Callable[..., PyTree]
 
 
@@ -82,19 +83,27 @@ class Loop(NamedTuple):
             rows,
             heads[0].weight.shape[matmuls.class_axis],
             features,
-            logit_bytes=sum(x.logits_dtype.itemsize for x in self.matmuls),
+            logit_bytes=sum(map(_logit_bytes, self.matmuls, heads)),
             gradient_bytes=gradient,
             sum_bytes=wide if 0 < gradient < (wide := matmuls.sum_dtype.itemsize) else 0,
             devices=self.shard.row_devices,
         )
 
-    def logits(self, heads: Heads) -> list[Array]:
-        return [matmuls.logits(head) for matmuls, head in zip(self.matmuls, heads, strict=True)]
+    def logits(self, heads: Heads, adapter_logits: AdapterLogits | None = None) -> list[Array]:
+        return [*map(Matmuls.logits, self.matmuls, heads, adapter_logits or [None] * len(heads))]
+
+    def adapter_logits(self, heads: Heads) -> AdapterLogits:
+        return [*map(Matmuls.adapter_logits, self.matmuls, heads)]
+
+
+def _logit_bytes(matmuls: Matmuls, head: Head[Array]) -> int:
+    """An adapter's logits are held beside the others."""
+    return matmuls.logits_dtype.itemsize * (1 if head.adapter_weight is None else 2)
 
 
 def _with_cast_weight(matmuls: Matmuls, head: Head[Array]) -> Head[Array]:
-    """Casts once and not in each chunk. A quantised or scaled weight is read as it is stored."""
-    if is_quantised(head.weight.dtype) or head.weight_scale is not None:
+    """Casts once and not in each chunk. The matmuls read a quantised weight as it is stored."""
+    if is_quantised(head.weight.dtype):
         return head
     return head._replace(weight=head.weight.astype(matmuls.compute_dtype))
 
@@ -148,9 +157,11 @@ def _by_rows(
     take = functools.partial(_take, heads=heads, targets=targets)
     step = jax.jit(step, static_argnums=0)  # A full chunk is in the loop and before it.
 
-    def chunk(indices: Array, totals: PyTree = None) -> tuple[PyTree, Gradients]:
+    def chunk(
+        indices: Array, totals: PyTree = None, adapters: AdapterLogits | None = None
+    ) -> tuple[PyTree, Gradients]:
         heads, targets = take(indices)
-        stats, d_logits = step(loop.backend, loop.logits(heads), targets)
+        stats, d_logits = step(loop.backend, loop.logits(heads, adapters), targets)
         block = None if is_whole or machine is None else machine.class_block
         if totals is None and block is None:
             gradients = matmuls.gradients(heads[0], d_logits, dtypes)
@@ -161,12 +172,28 @@ def _by_rows(
         sums = _accumulate(matmuls, heads[0], d_logits, sums, block)
         return kept.put(indices, (stats, d_rows), by_row), sums
 
+    def full_chunks(totals: Tree) -> Tree:
+        if machine is not chunks.ACCELERATOR or all(x.adapter_weight is None for x in heads):
+            return kept.fold(full, size, chunk, totals)
+
+        # A GPU's matmul adds a term for free, but XLA lets it only if the term enters the loop's
+        # body. So each trip computes the adapters' logits of the next.
+        def adapter_logits(i: Array) -> AdapterLogits:
+            return loop.adapter_logits(take(kept.indices(i * size, size))[0])
+
+        def trip(i: Array, carry: tuple[Tree, AdapterLogits]) -> tuple[Tree, AdapterLogits]:
+            totals = chunk(kept.indices(i * size, size), *carry)
+            totals, i = lax.optimization_barrier((totals, i))  # No copy.
+            return totals, adapter_logits(i + 1)
+
+        totals, first = lax.optimization_barrier((totals, jnp.int32(0)))
+        return lax.fori_loop(jnp.int32(0), full, trip, (totals, adapter_logits(first)))[0]
+
     # The partly filled chunk goes first, so that on a GPU it writes sums that need no zeros.
     full = 0 if is_whole else jnp.maximum(kept.count - 1, 0) // size
     totals = _shortest(
         sizes, kept.count - full * size, lambda n: chunk(kept.indices(full * size, n))
     )
-    full_chunks = functools.partial(kept.fold, full, size, chunk)
     if not is_whole and machine is chunks.CPU:
         # Without this branch, the loop and the first chunk each hold a widened 16-bit weight.
         totals = lax.cond(full > 0, full_chunks, lambda x: x, totals)

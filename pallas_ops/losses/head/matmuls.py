@@ -20,13 +20,13 @@ Layout: TypeAlias = Literal["vh", "hv"]  # A weight's axes: the vocabulary and t
 class Head(NamedTuple, Generic[T]):
     """Something for each operand of these logits:
 
-    hidden @ (weight · weight_scale).T + adapter_hidden @ adapter_weight.T + bias
+    (hidden @ weight.T) · weight_scale + adapter_hidden @ adapter_weight.T + bias
     """
 
     hidden: T
     weight: T
     bias: T | None = None
-    weight_scale: T | None = None  # `[V, G]`, for G equal groups of features.
+    weight_scale: T | None = None  # `[V]`
     adapter_hidden: T | None = None
     adapter_weight: T | None = None  # `[V, rank]`
 
@@ -88,60 +88,66 @@ class Matmuls(NamedTuple):
             equation, left, right, precision=self.precision, preferred_element_type=wide
         ).astype(dtype)
 
-    def _in_groups(self, matrix: Array, groups: int) -> Array:
-        """A matrix of the weight's shape as `[V, groups, H / groups]`."""
-        matrix = jnp.moveaxis(matrix, self.class_axis, 0).astype(self.sum_dtype)
-        return matrix.reshape(matrix.shape[0], groups, matrix.shape[1] // groups)
+    def _unscaled(self, head: Head[Array]) -> Array:
+        """`hidden @ weight.T`, which before a quantised weight's scales may overflow float16."""
+        is_narrow = head.weight_scale is not None and self.logits_dtype == jnp.float16
+        dtype = self.sum_dtype if is_narrow else self.logits_dtype
+        return self._einsum(f"nh,{self.weight_dims}->nv", head.hidden, head.weight, dtype)
 
-    def scaled(self, matrix: Array, scale: Array | None) -> Array:
-        """A matrix of the weight's shape, times a `weight_scale`."""
-        if scale is None:
-            return matrix
-        if (groups := scale.shape[1]) > 1:
-            scale = jnp.repeat(scale, matrix.shape[1 - self.class_axis] // groups, axis=1)
-        scale = jnp.moveaxis(scale, 0, self.class_axis)
-        return matrix.astype(self.sum_dtype) * scale.astype(self.sum_dtype)
+    def _by_class(self, logits: Array, factors: Array) -> Array:
+        return logits.astype(self.sum_dtype) * factors.astype(self.sum_dtype)[None]
 
-    def logits(self, head: Head[Array]) -> Array:
-        equation, dtype = f"nh,{self.weight_dims}->nv", self.logits_dtype
-        weight = self.scaled(head.weight, head.weight_scale)
-        logits = self._einsum(equation, head.hidden, weight, dtype)
-        if head.adapter_hidden is not None and head.adapter_weight is not None:
-            logits += self._einsum("nr,vr->nv", head.adapter_hidden, head.adapter_weight, dtype)
+    def adapter_logits(self, head: Head[Array]) -> Array | None:
+        if head.adapter_hidden is None or head.adapter_weight is None:
+            return None
+        return self._einsum(
+            "nr,vr->nv", head.adapter_hidden, head.adapter_weight, self.logits_dtype
+        )
+
+    def logits(self, head: Head[Array], adapter_logits: Array | None = None) -> Array:
+        """`adapter_logits` are those of `head`, if the caller has them already."""
+        logits, dtype = self._unscaled(head), self.logits_dtype
+        if head.weight_scale is not None:  # XLA would make a scaled copy of the weight.
+            logits = self._by_class(logits, head.weight_scale).astype(dtype)
+        if adapter_logits is None:
+            adapter_logits = self.adapter_logits(head)
+        if adapter_logits is not None:
+            logits += adapter_logits
         if head.bias is None:
             return logits
         wide = common_type(dtype, head.bias)
         return (logits.astype(wide) + head.bias.astype(wide)[None]).astype(dtype)
 
     def gradients(self, head: Head[Array], d_logits: Array, dtypes: DTypes) -> Gradients:
-        dims, scale = self.weight_dims, head.weight_scale
+        def of_weight_matmul(equation: str, operand: Array, dtype: np.dtype) -> Array:
+            if head.weight_scale is None:
+                return self._einsum(equation, d_logits, operand, dtype)
+            # Small scales times small gradients would underflow float16.
+            scale = head.weight_scale.astype(self.sum_dtype)
+            largest = jnp.maximum(abs(scale).max(), jnp.finfo(scale.dtype).tiny)
+            d_unscaled = self._by_class(d_logits, scale / largest)
+            return (self._einsum(equation, d_unscaled, operand, scale.dtype) * largest).astype(
+                dtype
+            )
 
-        def times_d_logits(axes: str, operand: Array | None, dtype: np.dtype) -> Array:
+        def of_adapter(equation: str, operand: Array | None, dtype: np.dtype) -> Array:
             assert operand is not None
-            return self._einsum(f"nv,{axes}", d_logits, operand, dtype)
+            return self._einsum(equation, d_logits, operand, dtype)
 
-        def d_hidden(dtype: np.dtype) -> Array:
-            return times_d_logits(f"{dims}->nh", self.scaled(head.weight, scale), dtype)
-
-        d_scaled_weight = functools.partial(times_d_logits, f"nh->{dims}", head.hidden)
-
-        def d_weight(dtype: np.dtype) -> Array:
-            if scale is None:
-                return d_scaled_weight(dtype)
-            return self.scaled(d_scaled_weight(self.sum_dtype), scale).astype(dtype)
+        def d_bias(dtype: np.dtype) -> Array:
+            return d_logits.sum(axis=0, dtype=self.sum_dtype).astype(dtype)
 
         def d_weight_scale(dtype: np.dtype) -> Array:
-            assert scale is not None
-            terms = d_scaled_weight(self.sum_dtype) * head.weight.astype(self.sum_dtype)
-            return self._in_groups(terms, scale.shape[1]).sum(axis=2).astype(dtype)
+            terms = d_logits.astype(self.sum_dtype) * self._unscaled(head).astype(self.sum_dtype)
+            return terms.sum(axis=0).astype(dtype)
 
         formulas: tuple[Callable[[np.dtype], Array], ...] = (
-            d_hidden,
-            d_weight,
-            lambda dtype: d_logits.sum(axis=0, dtype=self.sum_dtype).astype(dtype),
+            functools.partial(of_weight_matmul, f"nv,{self.weight_dims}->nh", head.weight),
+            functools.partial(of_weight_matmul, f"nv,nh->{self.weight_dims}", head.hidden),
+            d_bias,
             d_weight_scale,
-            functools.partial(times_d_logits, "vr->nr", head.adapter_weight),
-            functools.partial(times_d_logits, "nr->vr", head.adapter_hidden),
+            functools.partial(of_adapter, "nv,vr->nr", head.adapter_weight),
+            functools.partial(of_adapter, "nv,nr->vr", head.adapter_hidden),
         )
         return Head(*(None if t is None else f(t) for f, t in zip(formulas, dtypes, strict=True)))
 

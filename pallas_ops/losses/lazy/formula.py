@@ -69,14 +69,18 @@ class Formula:
 
     def to_array(self) -> Array:
         head, matmuls = self.head, self.matmuls(wide=True)
-        weight = matmuls.scaled(head.weight, head.weight_scale)
-        logits = project(head.hidden, weight, matmuls)
+        logits = project(head.hidden, head.weight, matmuls)
+
+        def by_class(x: Array) -> Array:
+            return split_like(logits, jnp.broadcast_to(x.astype(logits.dtype), logits.shape))
+
+        if head.weight_scale is not None:
+            logits *= by_class(head.weight_scale)
         if head.adapter_hidden is not None and head.adapter_weight is not None:
             vh = matmuls._replace(weight_dims="vh")
             logits += split_like(logits, project(head.adapter_hidden, head.adapter_weight, vh))
         if head.bias is not None:
-            bias = jnp.broadcast_to(head.bias.astype(logits.dtype), logits.shape)
-            logits += split_like(logits, bias)
+            logits += by_class(head.bias)
         logits *= self.scale
         if self.softcap is not None:
             logits = self.softcap * jnp.tanh(logits / self.softcap)
@@ -139,7 +143,7 @@ class Formula:
         if factor.ndim and factor.shape[-1] != 1:
             if any(size != 1 for size in factor.shape[:-1]):
                 raise Unsupported("the factor differs between both rows and classes")
-            return self._times_each_class(jnp.reshape(factor, self.vocab))
+            return self.times_each_class(jnp.reshape(factor, self.vocab))
         factor = jnp.reshape(factor, factor.shape or (1,) * (len(self.rows) + 1))
         if self.softcap is None:
             return self.times_inside(factor)
@@ -168,25 +172,15 @@ class Formula:
             head = head._replace(bias=_multiply(bias, factor.reshape(())))
         return dataclasses.replace(self, head=head)
 
-    def _times_each_class(self, factor: Array) -> "Formula":
+    def times_each_class(self, factor: Array) -> "Formula":
         self._require_no_cap("a factor for each class")
         head, column = self.head, factor[:, None]
-        scale = column if head.weight_scale is None else _multiply(head.weight_scale, column)
+        scale = factor if head.weight_scale is None else _multiply(head.weight_scale, factor)
         return self._with(
             weight_scale=scale,
             bias=jax.tree.map(lambda x: _multiply(x, factor), head.bias),
             adapter_weight=jax.tree.map(lambda x: _multiply(x, column), head.adapter_weight),
         )
-
-    def with_weight_scale(self, scale: Array) -> "Formula":
-        """For a weight that has none yet. `scale` has an entry for each block of `[V, H]`."""
-        blocks, groups = scale.shape
-        if blocks == 1 and groups == self.features:
-            hidden, row = self.head.hidden, scale.reshape((1,) * len(self.rows) + (groups,))
-            row = split_like(hidden, jnp.broadcast_to(row, hidden.shape))
-            return self._with(hidden=_multiply(hidden, row).astype(hidden.dtype))
-        repeated = jnp.broadcast_to(scale[:, None], (blocks, self.vocab // blocks, groups))
-        return self._with(weight_scale=repeated.reshape(self.vocab, groups))
 
     def plus_bias(self, bias: Values) -> "Formula":
         """`bias` has one entry, or one a class."""
@@ -215,10 +209,12 @@ class Formula:
         head, matmuls = other.head, other.matmuls(wide=True)
         if (ratio := other.scale / self.scale) != 1:
             head = head.map_rows(lambda x: _multiply(x, np.asarray(ratio)))
-        weight = matmuls.scaled(head.weight, head.weight_scale)
+        weight = jnp.moveaxis(head.weight, matmuls.class_axis, 0)
         if is_quantised(weight.dtype):
             weight = weight.astype(matmuls.compute_dtype)
-        total = self.plus_low_rank(head.hidden, jnp.moveaxis(weight, matmuls.class_axis, 0))
+        if head.weight_scale is not None:
+            weight = _multiply(weight, head.weight_scale[:, None])
+        total = self.plus_low_rank(head.hidden, weight)
         if head.adapter_hidden is not None and head.adapter_weight is not None:
             total = total.plus_low_rank(head.adapter_hidden, head.adapter_weight)
         if head.bias is not None:
@@ -250,6 +246,11 @@ def project(hidden: Array, weight: Array, matmuls: Matmuls) -> Array:
         preferred_element_type=matmuls.sum_dtype,
         out_sharding=sharding,
     )
+
+
+def times_each_feature(hidden: Array, factors: Array) -> Array:
+    factors = split_like(hidden, jnp.broadcast_to(factors, hidden.shape))
+    return _multiply(hidden, factors).astype(hidden.dtype)
 
 
 def _multiply(x: Array, factor: Values) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from ...core.operands import as_array, common_type
+from ...core.operands import as_array, common_type, compute_type
 from .. import checks
 from ..checks import Shape, Values
 from ..head.matmuls import Head, Layout, is_quantised
@@ -45,7 +45,7 @@ class LazyLogits:
         low_rank: Pairs `(x, b)` of `[..., r]` and `[V, r]`, or `[r, V]` with "hv". For LoRA, `x` is
             `hidden` times the first factor and `alpha / r`, and `b` is the second factor.
         weight_scale: The scales of a quantised weight: a scalar, `[V]`, or a matrix in the weight's
-            layout with an entry for each of its equal blocks.
+            layout with an entry for each of its equal blocks. Blocks cost a dequantised copy.
         compute_dtype: As in `linear_cross_entropy`, like the three that follow.
         logits_dtype: What a chunk of the logits is held in.
         precision: That of the matmuls.
@@ -87,7 +87,7 @@ class LazyLogits:
         dtype = options.compute_dtype if options.logits_dtype is None else options.logits_dtype
         formula = Formula(head, layout, dtype, options)
         if weight_scale is not None:
-            formula = formula.with_weight_scale(_read_weight_scale(weight_scale, formula))
+            formula = _with_weight_scale(formula, weight_scale)
         for position, term in enumerate(low_rank):
             formula = formula.plus_low_rank(*_read_low_rank(position, term, formula))
         if bias is not None:
@@ -262,19 +262,22 @@ def _read_weight(value: ArrayLike, hidden: Array, layout: Layout) -> Array:
     return weight
 
 
-def _read_weight_scale(value: ArrayLike, formula: Formula) -> Array:
-    """As a matrix with the classes first."""
-    scale, shape = checks.floats(OP, "weight_scale", value), formula.head.weight.shape
-    if scale.shape in ((), (formula.vocab,)):
-        return scale.reshape(-1, 1)
-    if scale.ndim != 2 or any(
-        not n or size % n for size, n in zip(shape, scale.shape, strict=True)
-    ):
+def _with_weight_scale(formula: Formula, value: ArrayLike) -> Formula:
+    scale, weight = checks.floats(OP, "weight_scale", value), formula.head.weight
+    by_class = tuple(formula.vocab if axis == "v" else 1 for axis in formula.layout)
+    if scale.shape in ((), (1, 1), (formula.vocab,), by_class):
+        return formula.times_each_class(jnp.broadcast_to(scale.ravel(), (formula.vocab,)))
+    if scale.ndim != 2 or not scale.size or np.mod(weight.shape, scale.shape).any():
         raise ValueError(
             f"{OP}: weight_scale has shape {scale.shape}, but must be a scalar, have shape "
-            f"({formula.vocab},), or have two sizes that divide the weight's, {shape}."
+            f"({formula.vocab},), or have two sizes that divide the weight's, {weight.shape}."
         )
-    return jnp.moveaxis(scale, formula.layout.index("v"), 0)
+    # No matmul of XLA's applies scales along the features, so these cost a copy of the weight.
+    wide = common_type(compute_type(formula.options.compute_dtype), scale)
+    blocks = weight.astype(wide).reshape(len(scale), len(weight) // len(scale), scale.shape[1], -1)
+    scaled = (blocks * scale.astype(wide)[:, None, :, None]).reshape(weight.shape)
+    head = formula.head._replace(weight=scaled.astype(formula.options.compute_dtype))
+    return dataclasses.replace(formula, head=head)
 
 
 def _read_low_rank(position: int, term: object, formula: Formula) -> tuple[Array, Array]:

@@ -3,7 +3,6 @@
 Every rule is optional: where none fits, the model computes the matrix as it always did.
 """
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -12,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from ...core.operands import FLOATS, common_type
-from ..checks import Shape, Values
+from ..checks import Values
 from ..head.matmuls import Head, Layout, Matmuls, is_quantised
-from .formula import Formula, Options, project
+from .formula import Formula, Options, project, times_each_feature
 from .logits import reciprocal
 from .plan import Compact, Plan, call, compact
 from .program import Node, Value
@@ -61,7 +60,7 @@ def follow_weight(matmul: Matmul, weight: Value, axis: int) -> Plan[Formula]:
     if _keeps_numbers(node, matmul):
         return follow_weight(matmul, node.operands[0], axis)
     if weight.aval.dtype in FLOATS:  # In fewer bits, arithmetic rounds or wraps too much to skip.
-        for rule in _dequantised, _scaled, _factorised, _merged:
+        for rule in _scaled, _factorised, _merged:
             if plan := rule(matmul, node, axis):
                 return plan
     return matmul.by(weight, axis)
@@ -79,80 +78,45 @@ def _keeps_numbers(node: Node, matmul: Matmul) -> bool:
     return after in (matmul.options.compute_dtype, common_type(before, after))
 
 
-def _quantised(value: Value, matmul: Matmul) -> Value | None:
-    """The array of 8 bits or fewer of which `value` is a cast or a reshape, if there is one."""
-    value, node = value.origin()
-    if node and node.name == "reshape" and node.params["dimensions"] is None:
-        return _quantised(node.operands[0], matmul)
-    if is_quantised(value.aval.dtype):
-        return value
-    return _quantised(node.operands[0], matmul) if node and _keeps_numbers(node, matmul) else None
+def _is_cast_of_quantised(matmul: Matmul, value: Value) -> bool:
+    node = value.origin()[1]
+    if is_quantised(value.aval.dtype) or node is None:
+        return is_quantised(value.aval.dtype)
+    is_same = node.name in ("transpose", "stop_gradient") or _keeps_numbers(node, matmul)
+    return is_same and _is_cast_of_quantised(matmul, node.operands[0])
 
 
-def _dequantised(matmul: Matmul, node: Node, axis: int) -> Plan[Formula] | None:
-    """A quantised array times its scales, which may be reshaped from blocks to a matrix."""
-    shape, product = node.results[0].shape, _before_reshape(node.results[0], matmul).origin()[1]
-    if product is None or product.name not in ("mul", "div"):
-        return None
-    if product.results[0].aval.dtype not in FLOATS:
-        return None
-    orders = [product.operands] + [product.operands[::-1]] * (product.name == "mul")
-    for numbers, scales in orders:
-        stored = _quantised(numbers, matmul)
-        if stored is None or numbers.shape != product.results[0].shape:
-            continue
-        full = scales.shape == numbers.shape  # As after `jnp.repeat`.
-        scales = _before_reshape(scales, matmul, casts=False) if full else scales
-        found = _in_blocks(compact(scales), scales.shape if full else numbers.shape, shape)
-        if found is None or (found.shape[axis] > 1 and found.shape[1 - axis] == shape[1 - axis]):
-            return None  # The head's own scales would be as large as the weight.
-        scale = call(reciprocal, found.plan) if product.name == "div" else found.plan
-        scale = call(lambda x: jnp.moveaxis(jnp.asarray(x), axis, 0), matmul.operand(scale))
-        weight = call(lambda x: x.reshape(shape), stored)
-        return call(Formula.with_weight_scale, matmul.by(weight, axis), scale)
-    return None
-
-
-def _before_reshape(value: Value, matmul: Matmul, *, casts: bool = True) -> Value:
-    value, node = value.origin()
-    is_reshape = node and node.name == "reshape" and node.params["dimensions"] is None
-    if node and (is_reshape or (casts and _keeps_numbers(node, matmul))):
-        return _before_reshape(node.operands[0], matmul, casts=casts)
-    return value
-
-
-def _in_blocks(scales: Compact, shape: Shape, matrix: Shape) -> Compact | None:
-    """Scales that broadcast to `shape`, as one for each block of its reshape to `matrix`."""
-    sizes = scales.shape or (1,) * len(shape)
-    splits = [i for i in range(len(shape) + 1) if math.prod(shape[:i]) == matrix[0]]
-    if not splits:
-        return None
-    blocks = []
-    for part in slice(splits[0]), slice(splits[0], None):
-        # The axes that repeat a scale must be the innermost of those that the reshape merges.
-        pairs = zip(sizes[part], shape[part], strict=True)
-        if any(size != 1 for size, _ in itertools.dropwhile(lambda x: x[0] == x[1], pairs)):
-            return None
-        blocks.append(math.prod(sizes[part]))
-    return Compact(call(lambda x: x.reshape(blocks), scales.plan), tuple(blocks))
-
-
-def _scalar_multiple(node: Node) -> tuple[Value, Plan[Values]] | None:
-    """The matrix and the factor of a matrix that is multiplied or divided by a scalar."""
+def _multiple(node: Node) -> tuple[Value, Compact] | None:
+    """The matrix and the factor, if this multiplies or divides by fewer numbers than a matrix."""
     if node.name not in ("mul", "div"):
         return None
     for matrix, other in [node.operands] + [node.operands[::-1]] * (node.name == "mul"):
-        factor = compact(other)
-        if math.prod(factor.shape) == 1 and matrix.shape == node.results[0].shape:
-            plan = call(lambda x: x.reshape(()), factor.plan)
-            return matrix, call(reciprocal, plan) if node.name == "div" else plan
+        plan, shape = compact(other)
+        if matrix.shape == node.results[0].shape and (not shape or 1 in shape):
+            return matrix, Compact(call(reciprocal, plan) if node.name == "div" else plan, shape)
     return None
 
 
 def _scaled(matmul: Matmul, node: Node, axis: int) -> Plan[Formula] | None:
-    if not (found := _scalar_multiple(node)):
+    """A matrix times a scalar, or a quantised one times a scale for each class or feature."""
+    if not (found := _multiple(node)):
         return None
-    return call(Formula.times, follow_weight(matmul, found[0], axis), matmul.operand(found[1]))
+    matrix, factor = found
+    scales, size = call(lambda x: x.ravel(), matmul.operand(factor.plan)), math.prod(factor.shape)
+    # In float16, the unscaled logits may overflow, unless the head itself applies the scale.
+    has_range = matmul.options.compute_dtype != jnp.float16
+    if size == 1 and has_range:
+        scalar = call(lambda x: x.reshape(()), scales)
+        return call(Formula.times, follow_weight(matmul, matrix, axis), scalar)
+    if not _is_cast_of_quantised(matmul, matrix):
+        return None
+    if factor.varies_only_along(axis):
+        scales = call(jnp.broadcast_to, scales, (matrix.shape[axis],))
+        return call(Formula.times_each_class, follow_weight(matmul, matrix, axis), scales)
+    if not has_range:
+        return None
+    hidden = call(times_each_feature, matmul.hidden, scales)
+    return follow_weight(matmul._replace(hidden=hidden), matrix, axis)
 
 
 def _is_low_rank(node: Node | None, axis: int) -> bool:
@@ -184,7 +148,7 @@ def _is_adapter(matmul: Matmul, value: Value, axis: int) -> bool:
         return _is_adapter(matmul, node.operands[0], node.params["permutation"][axis])
     if node and (node.name == "stop_gradient" or _keeps_numbers(node, matmul)):
         return _is_adapter(matmul, node.operands[0], axis)
-    if node and (found := _scalar_multiple(node)):
+    if node and (found := _multiple(node)):
         return _is_adapter(matmul, found[0], axis)
     return _is_low_rank(node, axis)
 

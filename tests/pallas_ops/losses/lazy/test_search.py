@@ -326,7 +326,9 @@ def test_results_that_leave_no_lazy_logits(results, where, message):
 
 
 @pytest.mark.every_jax
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["plain", "jit", "remat"])
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["plain", "jit", "remat"]
+)
 def test_the_body_and_its_effects_run_once(wrap):
     traces, runs, counter = [], [], jax.new_ref(0)
 
