@@ -76,9 +76,8 @@ def read_model(
         outer_scale = outer_scale.astype(compute_type(matmuls.logits_dtype))
         sign = jnp.where(outer_scale < 0, -1, jnp.ones_like(outer_scale))
         formula = formula.times_inside(sign)
-        outer_scale = jnp.where(outer_scale == 0, outer_scale + NEAR_ZERO, sign * outer_scale)[
-            ..., 0
-        ]
+        outer_scale = jnp.where(outer_scale == 0, outer_scale + NEAR_ZERO, sign * outer_scale)
+        outer_scale = jnp.broadcast_to(outer_scale, (*formula.rows, 1))[..., 0]
     head = formula.head
     if formula.softcap and head.bias is not None:
         # A model's own cap takes -inf to `-softcap`, while the kernels' leaves the class absent.

@@ -45,7 +45,7 @@ class Formula:
     options: Options = dataclasses.field(metadata={"static": True})
     scale: float = dataclasses.field(default=1.0, metadata={"static": True})
     softcap: float | None = dataclasses.field(default=None, metadata={"static": True})
-    outer_scale: Array | None = None  # `[..., 1]`, with an entry a row.
+    outer_scale: Array | None = None  # A scalar, or `[..., 1]` with an entry a row.
 
     @property
     def rows(self) -> Shape:
@@ -99,7 +99,7 @@ class Formula:
 
     def map_rows(self, function: Callable[[Array], Array]) -> "Formula":
         """Rearranges the rows. `function` gets `[..., n]`, and leaves that last axis as it is."""
-        outer_scale = jax.tree.map(function, self.outer_scale)
+        outer_scale = jax.tree.map(lambda x: function(x) if x.ndim else x, self.outer_scale)
         return dataclasses.replace(self, head=self.head.map_rows(function), outer_scale=outer_scale)
 
     def map_classes(self, function: Callable[[Array, int], Array]) -> "Formula":
@@ -140,36 +140,34 @@ class Formula:
             constant = float(factor.reshape(()))
             if 0 < abs(constant) < math.inf:
                 return self._times_constant(constant)
+        factor = jnp.reshape(factor, () if factor.size == 1 else factor.shape)
         if factor.ndim and factor.shape[-1] != 1:
-            if any(size != 1 for size in factor.shape[:-1]):
-                raise Unsupported("the factor differs between both rows and classes")
-            return self.times_each_class(jnp.reshape(factor, self.vocab))
-        factor = jnp.reshape(factor, factor.shape or (1,) * (len(self.rows) + 1))
+            return self.times_each_class(factor.reshape(self.vocab))
         if self.softcap is None:
             return self.times_inside(factor)
-        outer_scale = factor if self.outer_scale is None else _multiply(self.outer_scale, factor)
-        outer_scale = jnp.broadcast_to(outer_scale, (*self.rows, 1))
-        return dataclasses.replace(self, outer_scale=split_like(self.head.hidden, outer_scale, -1))
+        total = factor if self.outer_scale is None else _multiply(self.outer_scale, factor)
+        if total.ndim:
+            total = split_like(self.head.hidden, jnp.broadcast_to(total, (*self.rows, 1)), -1)
+        return dataclasses.replace(self, outer_scale=total)
 
     def _times_constant(self, constant: float) -> "Formula":
         if constant < 0:  # `tanh` is odd.
-            minus_one = jnp.full((1,) * (len(self.rows) + 1), -1.0)
-            return self.times_inside(minus_one)._times_constant(-constant)
+            return self.times_inside(jnp.asarray(-1.0))._times_constant(-constant)
         scale, softcap = self.scale * constant, self.softcap and self.softcap * constant
         # Dividing by a cap and multiplying by it again should leave the kernels nothing to do.
         scale = 1.0 if math.isclose(scale, 1, rel_tol=1e-15) else scale
         return dataclasses.replace(self, scale=scale, softcap=softcap)
 
     def times_inside(self, factor: Array) -> "Formula":
-        """Multiplies the head, before any cap, by `[..., 1]`."""
-        if (bias := self.head.bias) is not None and factor.size != 1:
+        """Multiplies the head, before any cap, by a scalar or by `[..., 1]`."""
+        if (bias := self.head.bias) is not None and factor.ndim:
             # A bias that differs between rows is a term of rank 1.
-            ones = jnp.ones_like(self.head.hidden[..., :1], compute_type(bias.dtype))
+            ones = jnp.ones((*self.rows, 1), compute_type(bias.dtype))
             column = finite_bias(bias, self.options.compute_dtype)[:, None]
             return self._with(bias=None).plus_low_rank(ones, column).times_inside(factor)
         head = self.head.map_rows(lambda x: _multiply(x, factor).astype(x.dtype))
         if bias is not None:
-            head = head._replace(bias=_multiply(bias, factor.reshape(())))
+            head = head._replace(bias=_multiply(bias, factor))
         return dataclasses.replace(self, head=head)
 
     def times_each_class(self, factor: Array) -> "Formula":
@@ -195,6 +193,7 @@ class Formula:
 
     def plus_low_rank(self, hidden: Array, weight: Array) -> "Formula":
         """Adds `hidden @ weight.T` to the head, inside its scale and cap."""
+        hidden = split_like(self.head.hidden, hidden, -1)
         if self.head.adapter_hidden is not None and self.head.adapter_weight is not None:
             hidden = _join(self.head.adapter_hidden, hidden)
             weight = _join(self.head.adapter_weight, weight)

@@ -88,7 +88,7 @@ def test_a_constraint_on_the_logits_splits_the_rows_and_the_classes(run, spellin
 
     def model(h, kernel):
         if spelling == "constraint":
-            return lax.with_sharding_constraint(h @ kernel, sharding)
+            return lax.with_sharding_constraint(jnp.matmul(h, kernel), sharding)
         return jax.jit(jnp.matmul, out_shardings=sharding)(h, kernel)
 
     hidden, kernel = jax.tree.leaves(run(lazy_logits(model))(p["h"], p["kernel"]))
