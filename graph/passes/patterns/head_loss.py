@@ -2,11 +2,15 @@
 
 import functools
 import math
+from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+
+import pallas_ops
 
 from ... import ops
 from ...ir import Node, Tensor
@@ -15,13 +19,14 @@ from ...ops.common import is_float, is_integer
 from ...ops.losses.likelihood import ClassLoss
 from ..matcher import Is, Match, replaces
 from ..rewriter import Replacement, Rewriter
-from .region import ARITHMETIC, COPIES, Region, Scaling, Step, path_from, require
+from .region import ARITHMETIC, COPIES, Region, Scaling, Step, path_from, producers, require
 
 _MATMULS = ops.MatMul(), ops.Gemm(), ops.Gemm(trans_b=True)
 _HEAD = Is(ops.Linear) | Is((ops.MatMul, ops.Gemm), where=lambda node: node.op in _MATMULS)
 _REARRANGING = ops.Identity, ops.OnnxFlatten, ops.Slice, ops.Squeeze, ops.Transpose, ops.Unsqueeze
 _ON_LOGITS = {**ARITHMETIC, **COPIES, **dict.fromkeys((*_REARRANGING, ops.LowRankUpdate), (0,))}
 _LOGITS = path_from(_HEAD, _ON_LOGITS)
+_HEAD_KEYWORDS = "bias", "compute_dtype", "logits_dtype", "chunk_size"
 
 
 @replaces(
@@ -31,7 +36,8 @@ _LOGITS = path_from(_HEAD, _ON_LOGITS)
 def head_loss(match: Match) -> Replacement | None:
     rewriter, path = match.rewriter, match.nodes
     head, loss = path[0], path[-1]
-    if rewriter.absorbable(loss.inputs[0]) is head and _surely_fuses(head, loss):
+    is_direct = rewriter.absorbable(loss.inputs[0]) is head and not _dequantiser(head)
+    if is_direct and _surely_fuses(head, loss):
         rewriter.drop(head)
         return functools.partial(_record_fused, rewriter, head, loss)
     if loss.num_outputs > 1 or (type(head.op) is ops.Linear and head.dtype is None):
@@ -39,7 +45,7 @@ def head_loss(match: Match) -> Replacement | None:
     # An exported model returns its logits too. XLA drops them if the caller does.
     if loss.graph.origin != "onnx" and any(map(rewriter.is_output, path[:-1])):
         return None
-    return HeadLoss.replacing(rewriter, path)
+    return HeadLoss.replacing(rewriter, path, _dequantiser(head))
 
 
 def _surely_fuses(head: Node, loss: Node) -> bool:
@@ -72,7 +78,7 @@ def _record_fused(rewriter: Rewriter, head: Node, loss: Node) -> Tensor:
 
 
 class HeadLoss(Region):
-    """From a `MatMul` or `Gemm` to a loss, as one `LinearCrossEntropy` on rearranged inputs."""
+    """From a `MatMul` or `Gemm` to a loss, as a `LinearCrossEntropy` with adapters and scales."""
 
     has_kernel = True
 
@@ -94,29 +100,56 @@ class HeadLoss(Region):
             require(settings.get("logit_scale", 1) == 1 and not settings.get("softcap"))
             settings |= {"logit_scale": logits.scaling.scale, "softcap": logits.scaling.outer}
         op = ops.LinearCrossEntropy(**settings, compute_dtype=logits.matmul_dtype)
-        result = context.call(op, hidden, logits.weight, labels, logits.bias, *options)
+        keywords = op.head_keywords(context, hidden, logits.bias, *map(to_device, options))
+        lazy = pallas_ops.LazyLogits(
+            hidden,
+            logits.weight,
+            layout=logits.layout,
+            weight_scale=logits.weight_scale,
+            low_rank=[(x.squeeze(logits.axis), b) for x, b in logits.low_rank],
+            **{name: keywords.pop(name, None) for name in _HEAD_KEYWORDS},
+        )
+        result = pallas_ops.cross_entropy(lazy, to_device(labels), **keywords)
         return result.astype(logits.dtype) if is_onnx else result
 
 
-def _join(x: Array, extra: Array) -> Array:
-    """Adds features to `x`. Explicit mesh axes keep splitting its other axes."""
-    shardings = [jax.typeof(part).sharding for part in (x, extra)]
-    if mesh := next((s.mesh for s in shardings if s.mesh.explicit_axes), None):
-        x, extra = jax.reshard((x, extra), jax.NamedSharding(mesh, jax.P(*shardings[0].spec[:-1])))
-    return jnp.concatenate([x, extra], -1)
+def _dequantiser(head: Node) -> list[Node]:
+    """The node that makes the head's weight of stored codes, if there is one."""
+    if type(head.op) is ops.Linear or not (edge := head.inputs[1]):
+        return []
+    node = head.graph.nodes[edge.node]
+    if type(node.op) is not ops.DequantizeLinear or node.op.block_size:
+        return []
+    return [node] if isinstance(producers(node)[0].op, ops.Parameter | ops.Constant) else []
+
+
+def _as_stored(head: Step, class_axis: int) -> tuple[Array, Array] | None:
+    """The codes and the scales of a weight that has a scale for each class, and no zero point."""
+    if not (source := head.sources[1]) or not isinstance(op := source[0], ops.DequantizeLinear):
+        return None
+    codes, scales, zero, *_ = *source[1], None
+    is_symmetric = zero is None or (is_static(zero) and not np.any(zero))
+    is_by_class = np.size(scales) == 1 or op.axis % 2 == class_axis
+    if not (is_symmetric and is_by_class and codes.dtype.itemsize == 1):
+        return None
+    return to_device(codes), to_device(scales).squeeze().astype(jnp.float32)
 
 
 class _Logits:
     """Logits that are not computed: `hidden @ weight.T + bias`, with the classes on `axis`.
 
-    `hidden` has the logits' axes, with size 1 for the classes, and then its features.
+    `hidden` has the logits' axes, with size 1 for the classes, and then its features. So do the
+    rows of each adapter in `low_rank`.
     """
 
     def __init__(self, head: Step) -> None:
         hidden, weight, *bias = (to_device(x) for x in head.operands if x is not None)
         require(weight.ndim == 2 and hidden.ndim >= 1 and is_float(hidden) and is_float(weight))
-        self.weight = weight if head.op.settings().get("trans_b") else weight.T
-        require(hidden.shape[-1] == self.weight.shape[1])
+        self.layout: Literal["vh", "hv"] = "vh" if head.op.settings().get("trans_b") else "hv"
+        require(hidden.shape[-1] == weight.shape[self.layout.index("h")])
+        self.classes = weight.shape[class_axis := self.layout.index("v")]
+        self.weight, self.weight_scale = _as_stored(head, class_axis) or (weight, None)
+        self.low_rank: list[tuple[Array, Array]] = []
         self.hidden, self.axis = hidden[..., None, :], hidden.ndim - 1
         self.dtype = self.matmul_dtype = jnp.result_type(hidden, weight)
         self.bias: Array | None = None
@@ -128,7 +161,11 @@ class _Logits:
     @property
     def shape(self) -> tuple[int, ...]:
         sizes = self.hidden.shape[:-1]
-        return (*sizes[: self.axis], self.weight.shape[0], *sizes[self.axis + 1 :])
+        return (*sizes[: self.axis], self.classes, *sizes[self.axis + 1 :])
+
+    def _map_rows(self, function: Callable[[Array], Array]) -> None:
+        self.hidden = function(self.hidden)
+        self.low_rank = [(function(x), b) for x, b in self.low_rank]
 
     def absorb(self, step: Step, context: Context) -> None:
         op, rank = step.op, len(self.shape)
@@ -154,19 +191,18 @@ class _Logits:
             require(self.scaling.inner == 1 and self.axis == rank - 1)
             require(x.shape[:-1] == self.shape[:-1])
             reduced = (op.scale * jnp.inner(x, a)).astype(self.hidden.dtype)
-            self.hidden = _join(self.hidden, reduced[..., None, :])
-            self.weight = _join(self.weight, b.astype(self.weight.dtype))
+            self.low_rank.append((reduced[..., None, :], b if self.layout == "vh" else b.T))
         elif type(op) is ops.Add:
             self._add(to_device(step.other))
         else:  # A learned temperature.
             require(type(op) is ops.Mul or (type(op) is ops.Div and step.position == 0))
             require(np.size(step.other) == 1 and np.ndim(step.other) <= rank)
             factor = jnp.reshape(step.other, ()) ** (1 if type(op) is ops.Mul else -1)
-            self.hidden = self.hidden * factor.astype(self.hidden.dtype)
+            self._map_rows(lambda x: x * factor.astype(x.dtype))
             self.bias = None if self.bias is None else self.bias * factor
 
     def _add(self, term: Array) -> None:
-        classes, after = self.weight.shape[0], len(self.shape) - 1 - self.axis
+        classes, after = self.classes, len(self.shape) - 1 - self.axis
         require(after < term.ndim <= len(self.shape) and is_float(term))
         require(term.size == classes == term.shape[-1 - after])
         term = term.reshape(classes) / self.scaling.inner
@@ -182,15 +218,16 @@ class _Logits:
         after = jax.eval_shape(move, jax.ShapeDtypeStruct(before, self.dtype)).shape
         if isinstance(op, ops.Transpose):
             order = normalize_axis_tuple(op.perm or range(len(before))[::-1], len(before))
-            self.hidden, self.axis = self.hidden.transpose(*order, -1), order.index(self.axis)
+            self._map_rows(lambda x: x.transpose(*order, -1))
+            self.axis = order.index(self.axis)
         elif isinstance(op, ops.Slice):
             strides = settings[3].tolist() if len(settings) > 3 else []
             require(after[self.axis] == before[self.axis] and all(n > 0 for n in strides))
-            self.hidden = jax.vmap(move, -1, -1)(self.hidden)
+            self._map_rows(jax.vmap(move, -1, -1))
         else:  # A reshape, which must leave the classes an axis of their own.
             place = math.prod(before[: self.axis]), before[self.axis]
             axes = [i for i, size in enumerate(after) if (math.prod(after[:i]), size) == place]
             require(axes)
             self.axis = axes[0]
             sizes = *after[: self.axis], 1, *after[self.axis + 1 :]
-            self.hidden = self.hidden.reshape(*sizes, self.hidden.shape[-1])
+            self._map_rows(lambda x: x.reshape(*sizes, x.shape[-1]))

@@ -100,6 +100,31 @@ def test_an_adapted_head_fuses_with_its_loss(dtype, spec, monkeypatch):
     assert_close((loss, gradients), expected, 1e-5 if dtype == "float32" else 0.03)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", [1, 0], ids=["scales by class", "scales by feature"])
+def test_a_quantised_head_with_an_adapter_is_read_as_stored_by_two_matmuls(axis):
+    codes, labels = np.int8(30 * W), np.int64([4, 0, 2])
+    scales = np.linspace(0.01, 0.05, W.shape[axis], dtype=np.float32)
+    text = f"""g (float[3, 4] x, int64[3] labels) => (float loss) {{
+        weight = DequantizeLinear<axis = {axis}>(head, scales)
+        logits = MatMul(x, weight)
+        loss = SoftmaxCrossEntropyLoss(logits, labels) }}"""
+    model = lora(load_onnx(parse(text, head=codes, scales=scales)), "head", rank=2).compile()
+    params, state = trained(model)
+
+    def plain(params, x):
+        a, b = params["head.lora_A.weight"], params["head.lora_B.weight"]
+        logits = x @ (codes * np.expand_dims(scales, 1 - axis) + (b @ a).T)
+        return -jax.nn.log_softmax(logits)[np.arange(3), labels].mean()
+
+    step = jax.jit(jax.value_and_grad(lambda p, x: model.apply(p, state, x, labels)[0], (0, 1)))
+    assert_close(step(params, X), jax.jit(jax.value_and_grad(plain, (0, 1)))(params, X))
+    lines = step.lower(params, X).as_text().splitlines()
+    matmuls = [line for line in lines if "dot_general" in line and "tensor<4x5x" in line]
+    assert len(matmuls) == 2 and not any("-> tensor<4x5x" in line for line in matmuls)
+    assert any("multiply" in line and "tensor<4x5x" in line for line in lines) == (axis == 0)
+
+
 def test_frozen_weights_keep_their_type_and_statistics_stay_in_state():
     g, _ = resnet()
     weights = {n: x.astype(jnp.bfloat16) for n, x in random_checkpoint(g.compile()).items()}
