@@ -89,9 +89,8 @@ def plain_loss(logits: Array, labels: Array) -> Array:
     return (jax.nn.logsumexp(logits, axis=1) - chosen).mean()
 
 
-def frozen_head(dtype: str, *, lazy: bool, rank: int = RANK, **sizes: int) -> Costs:
-    """A frozen weight of `dtype` under an adapter. The hidden states and the adapter are trained."""
-    tokens, width, vocab = ({"tokens": TOKENS, "width": WIDTH, "vocab": VOCAB} | sizes).values()
+def frozen_head(dtype: str, *, lazy: bool) -> Costs:
+    """A frozen weight of `dtype`, with gradients for the hidden states and an adapter."""
 
     def model(hidden: Array, a: Array, b: Array, weight: Array, scales: Array) -> Array:
         if dtype != "bfloat16":
@@ -104,10 +103,10 @@ def frozen_head(dtype: str, *, lazy: bool, rank: int = RANK, **sizes: int) -> Co
             return cross_entropy(lazy_logits(model)(*arrays), labels)
         return plain_loss(model(*arrays), labels)
 
-    shapes = (tokens, width), (width, rank), (rank, vocab), (vocab, width), (vocab,), (tokens,)
+    shapes = (TOKENS, WIDTH), (WIDTH, RANK), (RANK, VOCAB), (VOCAB, WIDTH), (VOCAB,), (TOKENS,)
     dtypes = *["bfloat16"] * 3, dtype, "bfloat16", "int32"
     types = map(jax.ShapeDtypeStruct, shapes, dtypes)
-    return costs(support.compile_for_gpu(jax.value_and_grad(loss, (0, 1, 2)), *types), tokens)
+    return costs(support.compile_for_gpu(jax.value_and_grad(loss, (0, 1, 2)), *types), TOKENS)
 
 
 def spelling(name: str, case: Case) -> tuple[Costs, Costs]:

@@ -16,7 +16,7 @@ import optax
 from flax import nnx
 from jax import Array
 
-from pallas_ops import linear_cross_entropy
+from pallas_ops import cross_entropy, lazy_logits
 
 VOCAB, WIDTH, LAYERS, LENGTH = 4096, 64, 2, 16
 LETTERS, EQUALS, IGNORE = 26, 26, -100
@@ -47,17 +47,17 @@ class Transformer(nnx.Module):
         self.head = nnx.Linear(WIDTH, VOCAB, use_bias=False, rngs=rngs)
 
     def __call__(self, tokens: Array) -> Array:
-        """The hidden states, before the head."""
-        return self.norm(self.blocks(self.tokens(tokens) + self.positions(jnp.arange(LENGTH))))
+        x = self.blocks(self.tokens(tokens) + self.positions(jnp.arange(LENGTH)))
+        return self.head(self.norm(x))
 
 
-def optax_loss(head: nnx.Linear, hidden: Array, labels: Array, count: Array) -> Array:
-    losses = optax.softmax_cross_entropy_with_integer_labels(head(hidden), labels)
+def optax_loss(model: Transformer, tokens: Array, labels: Array, count: Array) -> Array:
+    losses = optax.softmax_cross_entropy_with_integer_labels(model(tokens), labels)
     return losses.sum(where=labels != IGNORE) / count
 
 
-def our_loss(head: nnx.Linear, hidden: Array, labels: Array, count: Array) -> Array:
-    return linear_cross_entropy(hidden, head.kernel[...].T, labels, denominator=count)
+def our_loss(model: Transformer, tokens: Array, labels: Array, count: Array) -> Array:
+    return cross_entropy(lazy_logits(model)(tokens), labels, denominator=count)
 
 
 LOSSES = {"pallas_ops": our_loss, "optax": optax_loss}
@@ -65,7 +65,7 @@ LOSSES = {"pallas_ops": our_loss, "optax": optax_loss}
 
 @nnx.jit(static_argnums=0)
 def train_step(
-    head_loss: Callable[..., Array],
+    loss_of: Callable[..., Array],
     model: Transformer,
     optimiser: nnx.Optimizer,
     tokens: Array,
@@ -77,8 +77,7 @@ def train_step(
     count = (labels != IGNORE).sum()
 
     def share(params: nnx.State, tokens: Array, labels: Array) -> Array:
-        model = nnx.merge(structure, params)
-        return head_loss(model.head, model(tokens), labels, count)
+        return loss_of(nnx.merge(structure, params), tokens, labels, count)
 
     def accumulate(total: tuple, micro_batch: tuple) -> tuple:
         return optax.tree.add(total, jax.value_and_grad(share)(params, *micro_batch)), None

@@ -77,7 +77,8 @@ def _wanted(source: Source, perturbed: Sequence[bool]) -> PyTree:
     """The dtype of each input of the first model that is being differentiated, else None."""
     leaves, tree = jax.tree.flatten(source.models[0])
     pairs = zip(leaves, perturbed, strict=True)
-    return tree.unflatten([x.dtype if flag and is_float(x.dtype) else None for x, flag in pairs])
+    dtypes = [x.dtype if flag and is_float(x.dtype) else None for x, flag in pairs]
+    return jax.tree.unflatten(tree, dtypes)
 
 
 def _wide_in_range(dtype: np.dtype) -> np.dtype:

@@ -154,12 +154,11 @@ class FromHeads:
     def _dims(self, dtypes: DTypes) -> tuple[tuple[Head[str], ...], Head[str | None]]:
         """Those of the operands and of the gradients."""
 
-        def of_model(matmuls: Matmuls, letters: str) -> Head[str]:
-            width, rank = letters
+        def of_model(matmuls: Matmuls, width: str, rank: str) -> Head[str]:
             weight = matmuls.weight_dims.replace("h", width)
             return Head(f"n{width}", weight, "v", "v", f"n{rank}", f"v{rank}")
 
-        dims = tuple(map(of_model, self.matmuls, ("hr", "is")))  # Each has sizes of its own.
+        dims = tuple(map(of_model, self.matmuls, "hi", "rs"))  # Each has sizes of its own.
         wanted = zip(dtypes, dims[0], strict=True)
         return dims, Head(*(None if dtype is None else f"+{own}" for dtype, own in wanted))
 

@@ -148,7 +148,8 @@ class _Logits:
         self.layout: Literal["vh", "hv"] = "vh" if head.op.settings().get("trans_b") else "hv"
         require(hidden.shape[-1] == weight.shape[self.layout.index("h")])
         self.classes = weight.shape[class_axis := self.layout.index("v")]
-        self.weight, self.weight_scale = _as_stored(head, class_axis) or (weight, None)
+        stored: tuple[Array, Array | None] = _as_stored(head, class_axis) or (weight, None)
+        self.weight, self.weight_scale = stored
         self.low_rank: list[tuple[Array, Array]] = []
         self.hidden, self.axis = hidden[..., None, :], hidden.ndim - 1
         self.dtype = self.matmul_dtype = jnp.result_type(hidden, weight)

@@ -105,7 +105,7 @@ class Formula:
     def map_classes(self, function: Callable[[Array, int], Array]) -> "Formula":
         """Rearranges the classes. `function` gets an operand, and its axis of classes."""
         pairs = zip(self.head, self.matmuls(wide=True).class_axes, strict=True)
-        head = Head._make(
+        head: Head[Array] = Head._make(
             x if x is None or axis is None else function(x, axis) for x, axis in pairs
         )
         return dataclasses.replace(self, head=head)

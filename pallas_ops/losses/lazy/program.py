@@ -176,8 +176,8 @@ class Evaluation:
         self.exports: dict[Scope, dict[Value, None]] = collections.defaultdict(dict)
 
         pending = [Use(value, None) for value in wanted]
-        for node in root.all_nodes():
-            pending += self._make_live(node) if node.eqn.effects else ()
+        for effectful in (node for node in root.all_nodes() if node.eqn.effects):
+            pending += self._make_live(effectful)
         while pending:
             value, reader = pending.pop()
             value, node = value.origin(enter=False)

@@ -338,7 +338,7 @@ def _find_logits(
     step: Step, terms: Sequence[Plan[Formula] | NotFollowed]
 ) -> tuple[int, Plan[Formula]]:
     """The position of the largest operand that is logits, and its plan."""
-    sizes = [math.prod(compact(x).shape) for x in step.node.operands]
+    sizes = [sum(n != 1 for n in compact(x).shape) for x in step.node.operands]  # In axes.
     by_size = sorted(enumerate(terms), key=lambda x: -sizes[x[0]])
     for position, term in by_size:
         if isinstance(term, Plan):

@@ -18,7 +18,7 @@ from pallas_ops import (
     token_loss,
 )
 from tests.support.closeness import assert_close, within
-from tests.support.tiers import implementations, slow, sweep
+from tests.support.tiers import implementations, sweep
 
 from .heads import QUANTISED, B, H, T, V, as_users_write, operands, plain_log_probs, plain_loss
 
@@ -79,13 +79,15 @@ LOSSES = {
     ),
     "KL": (
         lambda z, t, y, m: distillation_loss(z, t, labels=y, mask=m, temperature=2),
-        lambda z, t, y, m: (plain_divergence(z / 2, t / 2, 0) - plain_log_probs(z, y)).mean(where=m),
+        lambda z, t, y, m: (plain_divergence(z / 2, t / 2, 0) - plain_log_probs(z, y)).mean(
+            where=m
+        ),
     ),
     "JSD": (
         lambda z, t, y, m: distillation_loss(z, t, beta=0.3, mask=m),
         lambda z, t, y, m: plain_divergence(z, t, 0.3).mean(where=m),
     ),
-}  # fmt: skip
+}
 # Rows, classes and a chunk: no loop, a GPU's loops, and a CPU's.
 SIZES = {"whole": (6, 40, None), "chunks": (22, 40, 4), "blocks": (150, 6100, 64)}
 
@@ -123,6 +125,7 @@ def check_loss(loss, size, layout, stored, softcap):
         {"loss": "mean", "size": "blocks", "layout": "hv", "stored": "float32", "softcap": None},
     ],
 )
+@pytest.mark.every_jax
 def test_every_term_has_its_gradient(loss, size, layout, stored, softcap):
     check_loss(loss, size, layout, stored, softcap)
 
@@ -187,8 +190,7 @@ def test_a_quantised_head_in_16_bits_is_as_exact_as_plain_jax(dtype, stored):
     )
 
 
-@pytest.mark.parametrize("shape", [(), (V,), (V, 1), (1, H), (V, 2), (3, 4)])
-@pytest.mark.parametrize("layout", ["vh", "hv"])
+@sweep(shape=[(), (V,), (V, 1), (1, H), (V, 2), (3, 4)], layout=["vh", "hv"], slow="shape")
 def test_each_shape_of_scales(shape, layout):
     scales = np.random.default_rng(0).random(shape, np.float32)
     matrix = scales.reshape(-1, 1) if scales.ndim < 2 else scales
@@ -198,12 +200,12 @@ def test_each_shape_of_scales(shape, layout):
     assert_close(logits.to_array(), P["h"] @ weight.T, 1e-4)
 
 
-@pytest.mark.parametrize("dtype", [slow("bfloat16")])
-def test_a_plain_head_gives_the_bits_of_the_linear_form(dtype):
-    hidden, labels = jnp.asarray(P["h"], dtype), np.ones((B, T), int)
+@pytest.mark.slow
+def test_a_plain_head_gives_the_bits_of_the_linear_form():
+    hidden, labels = jnp.asarray(P["h"], jnp.bfloat16), np.ones((B, T), int)
 
     def model(h, w):
-        return (3 * jnp.tanh(h @ w.astype(dtype).T / 3)).astype(jnp.float32)
+        return (3 * jnp.tanh(h @ w.astype(h.dtype).T / 3)).astype(jnp.float32)
 
     losses = (
         lambda h, w: cross_entropy(lazy_logits(model)(h, w), labels),

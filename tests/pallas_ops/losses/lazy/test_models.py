@@ -14,9 +14,11 @@ from flax import nnx
 
 from pallas_ops import cross_entropy, lazy_logits
 from tests.support.closeness import assert_close
+from tests.support.tiers import slow
 
 from .heads import H, V
 
+pytestmark = pytest.mark.filterwarnings("ignore:Using .Module.sow")  # Tunix does.
 TOKENS = np.random.default_rng(0).integers(V, size=(2, 5))
 
 
@@ -61,19 +63,26 @@ def numbers(*objects):
 
 
 GLOBAL = types.SimpleNamespace()
+
+
+def through_a_global(lazy, model):
+    GLOBAL.model = model
+    return lazy(lambda: GLOBAL.model(TOKENS))()
+
+
 CALLS = {
     "itself": lambda lazy, model, rngs: lazy(model)(TOKENS),
     "with rngs": lambda lazy, model, rngs: lazy(model)(TOKENS, rngs=rngs),
     "passed": lambda lazy, model, rngs: lazy(lambda x: x["model"](TOKENS))({"model": model}),
     "closed over": lambda lazy, model, rngs: lazy(lambda: (lambda: model(TOKENS, rngs))())(),
     "method": lambda lazy, model, rngs: lazy(functools.partial(model.__call__, TOKENS))(),
-    "global": lambda lazy, model, rngs: (vars(GLOBAL).update(model=model), lazy(lambda: GLOBAL.model(TOKENS))())[1],
+    "global": lambda lazy, model, rngs: through_a_global(lazy, model),
     "nnx.jit": lambda lazy, model, rngs: lazy(nnx.jit(Model.__call__))(model, TOKENS),
     "nnx.remat": lambda lazy, model, rngs: lazy(nnx.remat(Model.__call__))(model, TOKENS),
-}  # fmt: skip
+}
 
 
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("call", [x if x == "closed over" else slow(x) for x in CALLS])
 def test_nnx_state_advances_as_in_a_plain_call(call):
     def two_calls(lazy):
         model, rngs = Model(), nnx.Rngs(dropout=1)

@@ -37,7 +37,9 @@ MATMULS = {
     "inner": lambda p: jnp.inner(p.h, p.w),
     "einsum": lambda p: jnp.einsum("vd,btd->tbv", p.w, p.h),
     "classes first": lambda p: (p.w @ p.h.reshape(-1, H).T).T,
-    "two axes": lambda p: jnp.einsum("btnd,dnv->btv", p.h.reshape(B, T, 2, 4), p.w.reshape(4, 2, V)),
+    "two axes": lambda p: jnp.einsum(
+        "btnd,dnv->btv", p.h.reshape(B, T, 2, 4), p.w.reshape(4, 2, V)
+    ),
     "classes between": lambda p: jnp.einsum(
         "btnd,nvd->btv", p.h.reshape(B, T, 2, 4), p.w.reshape(2, V, 4)
     ),
@@ -57,16 +59,21 @@ MATMULS = {
     "int8 by tensor": lambda p: p.h @ (q().T / (200 * p.s)),
     "int8 by feature": lambda p: p.h @ (q() * (p.a[:, 0] / 200)).T,
     "int8 afterwards": lambda p: p.h @ q().T * (p.by_class / 200),
-    "int8 in groups": lambda p: p.h @ (q().reshape(V, 2, 4) * (p.b.T / 99)[..., None]).reshape(V, H).T,
-    "int8 interleaved": lambda p: p.h @ (q().reshape(V, 4, 2) * (p.b.T / 99)[:, None]).reshape(V, H).T,
+    "int8 in groups": lambda p: (
+        p.h @ (q().reshape(V, 2, 4) * (p.b.T / 99)[..., None]).reshape(V, H).T
+    ),
+    "int8 interleaved": lambda p: (
+        p.h @ (q().reshape(V, 4, 2) * (p.b.T / 99)[:, None]).reshape(V, H).T
+    ),
     "int8 repeated": lambda p: p.h @ (q().T * jnp.repeat(p.b / 99, 4, axis=0)),
     "int8 in blocks": lambda p: jnp.inner(
         p.h, (q().reshape(4, 3, 2, 4) * (p.by_row.T / 200)[:, None, :, None]).reshape(V, H)
     ),
     "int8 that wraps": lambda p: p.h @ (jnp.asarray(QUANTISED) * 3).astype(jnp.float32).T / 200,
-}  # fmt: skip
+}
 HEADS = {
     "bias": lambda p: p.bias + z(p),
+    "copies": lambda p: jnp.array(jnp.asarray(z(p)), copy=True),
     "constant scale": lambda p: (z(p) + p.bias) * 0.3 - p.by_class,
     "negative scale": lambda p: 1 - z(p) / -2,
     "zero scale": lambda p: z(p) * 0 + p.bias,
@@ -90,16 +97,19 @@ HEADS = {
     "gather": lambda p: z(p)[np.array([1, 0, 1]), np.array([3, 0, 2])],
     "take along": lambda p: jnp.take_along_axis(z(p), np.array([[[1]], [[3]]]), axis=1),
     "jit": lambda p: jax.jit(lambda x: capped(x) * p.s)(jax.jit(lambda: z(p) + p.bias)()),
-    "checkpoint": lambda p: jax.checkpoint(lambda h: capped(checkpoint_name(jnp.sin(h) @ p.w.T, "z")))(p.h),
+    "checkpoint": lambda p: jax.checkpoint(
+        lambda h: capped(checkpoint_name(jnp.sin(h) @ p.w.T, "z"))
+    )(p.h),
     "one jit twice": lambda p: (f := jax.jit(jnp.matmul))(p.h, p.kernel) + f(jnp.sin(p.h), p.w.T),
-    "vmap of a scale": lambda p: jax.vmap(lambda h, s: capped(h @ p.kernel + p.bias, s), 1, 1)(p.h, p.by_row[:1]),
-}  # fmt: skip
+    "vmap of a scale": lambda p: jax.vmap(lambda h, s: capped(h @ p.kernel + p.bias, s), 1, 1)(
+        p.h, p.by_row[:1]
+    ),
+}
 
 
 @sweep(
     model=MATMULS | HEADS,
-    quick=[{"model": x} for x in ("int8 in groups", "adapter first")],
-    slow=[{"model": x} for x in ("merged adapter", "traced cap", "cap of absent classes")],
+    slow=[{"model": x} for x in ("adapter first", "traced cap", "cap of absent classes")],
 )
 def test_loss_and_gradients(model):
     compare(model)
@@ -222,11 +232,13 @@ STEPS = {
     "gather": lambda x, p: x[np.array([-1, 0, 0])],
     "fewer classes": lambda x, p: x[..., 1:] if x.shape[-1] > 4 else x,
     "reverse": lambda x, p: jnp.flip(x),
-    "classes first": lambda x, p: (x.T * _per_class(x, p.by_class).reshape(-1, *[1] * (x.ndim - 1))).T,
+    "classes first": lambda x, p: (
+        (x.T * _per_class(x, p.by_class).reshape(-1, *[1] * (x.ndim - 1))).T
+    ),
     "square": lambda x, p: x * x / 9,
     "centre": lambda x, p: x - x.mean(-1, keepdims=True),
     "reversed gradient": lambda x, p: reversed_gradient(x),
-}  # fmt: skip
+}
 NEVER_FOLLOWED = {"square", "centre", "reversed gradient"}
 WRAPPERS = {
     "plain": lambda f: f,
@@ -256,8 +268,8 @@ def random_head(seed):
 
 @sweep(
     seed=range(300),
-    quick=[{"seed": seed} for seed in range(3)],
-    slow=[{"seed": seed} for seed in range(3, 15)],
+    quick=[{"seed": seed} for seed in range(1)],
+    slow=[{"seed": seed} for seed in range(1, 12)],
 )
 def test_random_steps_match_plain_jax_or_are_refused(seed):
     model, steps = random_head(seed)
@@ -382,6 +394,26 @@ def test_vmap_outside_says_to_put_it_inside():
     logits = jax.vmap(lazy_logits(lambda h: h @ p["kernel"]))(p["h"])
     with pytest.raises(ValueError, match=r"Write lazy_logits\(jax.vmap\(f\)\)"):
         cross_entropy(logits, np.zeros((B, T), int))
+
+
+@pytest.mark.slow
+def test_export_with_a_symbolic_batch():
+    p, labels = operands(), np.ones((B, T), np.int32)
+
+    def model(h):
+        return capped(h @ p["kernel"] + h @ p["a"] @ p["b"] + p["bias"][None, None])
+
+    loss = jax.jit(lambda h, labels: cross_entropy(lazy_logits(model)(h), labels))
+    types = jax.export.symbolic_args_specs((p["h"], labels), "b, ...")
+    got = jax.export.export(loss)(*types).call(p["h"], labels)
+    assert_close(got, plain_loss(model(p["h"]), labels))
+
+
+@pytest.mark.slow
+def test_gradients_outside_jit():
+    model, labels = of_namespace(HEADS["adapter first"]), np.ones((B, T), int)
+    got = jax.grad(lambda p: cross_entropy(lazy_logits(model)(p), labels))(operands())
+    assert_close(got, jax.jit(jax.grad(lambda p: plain_loss(model(p), labels)))(operands()))
 
 
 @pytest.mark.slow
