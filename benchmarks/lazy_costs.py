@@ -6,6 +6,7 @@ Each is beside the `linear_cross_entropy` call that it replaces, or beside plain
 head. The method is that of `benchmarks.head_costs`: counted and modelled, and nothing is timed.
 """
 
+import functools
 import os
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -41,24 +42,29 @@ def _traced(labels: Array) -> Array:
     return (1 + labels[0, 0] % 2).astype(jnp.bfloat16)
 
 
-def _linear(**options: object) -> Function:
-    return lambda h, w, labels: linear_cross_entropy(h, w, labels, **options)
-
-
 def _flat(h: Array, w: Array, _: Array) -> Array:
     return (w @ h.reshape(-1, h.shape[-1]).T).T.reshape(*h.shape[:-1], -1)
 
 
 # A model's logits, from `hidden`, `weight` and the labels, and the loss that is written by hand.
 SPELLINGS: dict[str, tuple[Function, Function]] = {
-    "matmul": (lambda h, w, _: h @ w.T, _linear()),
-    "einsum and cast": (lambda h, w, _: jnp.einsum("vd,btd->btv", w, h).astype("f"), _linear()),
-    "reshapes, transposes": (_flat, _linear()),
-    "vmap": (lambda h, w, _: jax.vmap(jax.vmap(lambda x: w @ x))(h), _linear()),
-    "jit and checkpoint": (lambda h, w, _: jax.jit(jax.checkpoint(jnp.inner))(h, w), _linear()),
-    "constraint": (lambda h, w, _: _constrained(h @ w.T), _linear()),
-    "scale": (lambda h, w, _: h @ w.T / 8, _linear(logit_scale=1 / 8)),
-    "cap": (lambda h, w, _: _capped(h @ w.T), _linear(softcap=30)),
+    "matmul": (lambda h, w, _: h @ w.T, linear_cross_entropy),
+    "einsum and cast": (
+        lambda h, w, _: jnp.einsum("vd,btd->btv", w, h).astype("f"),
+        linear_cross_entropy,
+    ),
+    "reshapes, transposes": (_flat, linear_cross_entropy),
+    "vmap": (lambda h, w, _: jax.vmap(jax.vmap(lambda x: w @ x))(h), linear_cross_entropy),
+    "jit and checkpoint": (
+        lambda h, w, _: jax.jit(jax.checkpoint(jnp.inner))(h, w),
+        linear_cross_entropy,
+    ),
+    "constraint": (lambda h, w, _: _constrained(h @ w.T), linear_cross_entropy),
+    "scale": (
+        lambda h, w, _: h @ w.T / 8,
+        functools.partial(linear_cross_entropy, logit_scale=1 / 8),
+    ),
+    "cap": (lambda h, w, _: _capped(h @ w.T), functools.partial(linear_cross_entropy, softcap=30)),
     "bias": (
         lambda h, w, _: h @ w.T + _bias(w)[None, None],
         lambda h, w, labels: linear_cross_entropy(h, w, labels, bias=_bias(w)),
@@ -109,11 +115,14 @@ def frozen_head(dtype: str, *, lazy: bool) -> Costs:
     return costs(support.compile_for_gpu(jax.value_and_grad(loss, (0, 1, 2)), *types), TOKENS)
 
 
+_by_hand = functools.cache(Case.costs)  # Several spellings share a call.
+
+
 def spelling(name: str, case: Case) -> tuple[Costs, Costs]:
     """The costs with `lazy_logits`, and by hand."""
     model, by_hand = SPELLINGS[name]
     kept = 1 - 8 / case.tokens if name == "slice" else 1
-    return case.costs(lazy_loss(model), kept)[0], case.costs(by_hand, kept)[0]
+    return case.costs(lazy_loss(model), kept)[0], _by_hand(case, by_hand, kept)[0]
 
 
 def main() -> None:

@@ -118,6 +118,13 @@ def _post_training() -> Iterator[Case]:
     token_loss = functools.partial(ops.linear_token_loss, objective)
     yield Case("LM head", "linear_token_loss", token_loss, [*head, _positive(40)], slack=8)
 
+    def adapted(hidden: Array, weight: Array, labels: Array, x: Array, b: Array) -> Array:
+        logits = ops.LazyLogits(hidden, weight, low_rank=[(x, b)], chunk_size=16)
+        return ops.token_loss(objective, logits, labels, 1.0)
+
+    adapter = [_normal("float32", 40, 4), _normal("float32", 4099, 4, scale=1 / 8)]
+    yield Case("LM head", "token_loss, with an adapter", adapted, [*head, *adapter], slack=8)
+
 
 _ACTIVATIONS = """
     relu relu6 leaky_relu elu selu celu gelu mish silu sigmoid logsigmoid tanh tanhshrink hardtanh

@@ -168,7 +168,8 @@ def _constraint(step: Step) -> Plan[Formula]:
         return step.plan(lambda formula: formula, step.operand())
     step.require(isinstance(sharding, NamedSharding), "it takes only a NamedSharding")
     spec = [*sharding.spec, *[None] * (len(step.result.shape) - len(sharding.spec))]
-    spec = [free if i in step.node.params["unconstrained_dims"] else x for i, x in enumerate(spec)]
+    for axis in step.node.params.get("unconstrained_dims", ()):  # JAX 0.12 has them in the spec.
+        spec[axis] = free
 
     def constrain(x: Array, entries: Sequence[object]) -> Array:
         return lax.with_sharding_constraint(x, sharding.update(spec=PartitionSpec(*entries)))

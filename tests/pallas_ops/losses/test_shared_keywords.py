@@ -47,7 +47,7 @@ def batch(vocab):
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_keyword_has_one_type_and_default(name):
-    assert len(LOSSES) == 8
+    assert len(LOSSES) == 9
     own = inspect.signature(getattr(pallas_ops, name)).parameters
     assert own.keys() >= SHARED.keys()
     assert not any(x.kind is x.VAR_KEYWORD for x in own.values())

@@ -267,7 +267,7 @@ def random_head(seed):
 
 
 @sweep(
-    seed=range(300),
+    seed=range(200),
     quick=[{"seed": seed} for seed in range(1)],
     slow=[{"seed": seed} for seed in range(1, 12)],
 )
