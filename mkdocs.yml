@@ -10,8 +10,11 @@ nav:
       - tutorials/op-ir-model.md
       - tutorials/gradient-check.md
   - Losses and kernels:
+      - lazy-logits.md
+      - padding.md
       - losses.md
       - post-training.md
+      - tunix.md
       - kernels.md
       - sharding.md
   - Graphs:
