@@ -98,7 +98,9 @@ class Pass:
             return sums + kept.put(indices, results[count:], totals[count:])
 
         with jax.named_scope(f"masked_map_by_{size}"):
-            totals = kept.fold(chunks, size, step, self._zeros(kept.rows, mask))
+            sums, by_row = self._split(self._zeros(kept.rows, mask))
+            by_row = [_made_after([*xs, *cotangents], kept.count < 0, x) for x in by_row]
+            totals = kept.fold(chunks, size, step, sums + by_row)
         return [x.astype(y.dtype) for x, y in zip(totals, self.jaxpr.out_avals, strict=True)]
 
     def _shared_axes(self) -> tuple[str, ...]:
@@ -164,6 +166,17 @@ class Pass:
         sums, by_row = self._split([tuple(x.sharding.spec) for x in self.jaxpr.out_avals])
         specs = sums + [(*rows, *spec[len(self.rows) :]) for spec in by_row]
         return list(map(_resharded, results, specs))
+
+
+def _made_after(operands: Arrays, never: Array, zeros: Array) -> Array:
+    """`zeros`, as a function of `operands`. Else XLA allocates those of every layer at the start.
+
+    An optimisation barrier doesn't do: on a CPU it is removed before the schedule is made.
+    """
+    for x in operands:
+        if varying_axes(x) <= varying_axes(zeros):
+            never &= x.ravel()[:1].any()
+    return jnp.where(never, jnp.ones_like(zeros), zeros)
 
 
 def _merged(x: Array, rank: int) -> Array:
