@@ -52,6 +52,7 @@ class LazyLogits:
         chunk_size: Rows in a chunk.
 
     Examples:
+        >>> from pallas_ops import cross_entropy
         >>> logits = LazyLogits(jnp.ones((2, 5, 8)), jnp.zeros((8, 4)), layout="hv")[:, :-1] / 0.7
         >>> logits.shape
         (2, 4, 4)

@@ -30,6 +30,7 @@ def lazy_logits(
             result needs the logits. The message names the primitive and its source line.
 
     Examples:
+        >>> from pallas_ops import cross_entropy
         >>> model = lambda x: 30 * jnp.tanh(x @ jnp.ones((8, 4)) / 30)
         >>> logits = lazy_logits(model)(jnp.ones((2, 8)))
         >>> round(float(cross_entropy(logits, jnp.array([0, 3]))), 4)

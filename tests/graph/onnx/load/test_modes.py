@@ -128,10 +128,13 @@ def test_the_backend_keeps_the_files_mode():
     assert_same(mean, 0.9 * WEIGHTS["mean"] + 0.1 * x.mean(0))
 
 
-def test_attention_with_dropout_is_fused_in_evaluation_alone():
-    text = """g (float[2, 2] x) => (y) {
-        s = MatMul(x, x) p = Softmax(s) d = Dropout(p, ratio, on) y = MatMul(d, x) }"""
-    for ratio, kind in ((0.5, "MatMul"), (0, "SpelledOutAttention")):
-        model = load_onnx(parse(text, ratio=np.float32(ratio), on=True)).compile()
-        kinds = [g.nodes[-1].op.kind for g in (model.graph, model.training_graph)]
-        assert kinds == ["SpelledOutAttention", kind]
+@pytest.mark.parametrize(("ratio", "training"), [(0.5, False), (0.5, True), (0, True)])
+def test_attention_is_fused_unless_its_dropout_is_active(ratio, training):
+    text = """g (float[2048, 2] x, float[2, 2048] k) => (y) {
+        s = MatMul(x, k) p = Softmax(s) d = Dropout(p, ratio, on) y = MatMul(d, x) }"""
+    model = load_onnx(parse(text, ratio=np.float32(ratio), on=True)).compile()
+    weights, x = model.init(), np.ones((2048, 2), np.float32)
+    program = jax.make_jaxpr(
+        lambda x: model.apply(*weights, x, x.T, training=training, key=jax.random.key(0))
+    )(x)
+    assert ("2048,2048]" in str(program)) == (training and ratio > 0)
