@@ -46,7 +46,8 @@ def needed_rows(plan: Plan, compute: Callable[[list[Edge]], None]) -> Array:
 
     # A key that is seen is a query in the layer before. If the masks agree, this takes one step.
     unsettled = (needed | ~needed).any()  # True, and typed as the mask is inside `shard_map`.
-    return lax.while_loop(lambda state: state[1], widen, (needed, unsettled))[0]
+    with jax.named_scope("attention_masks"):
+        return lax.while_loop(lambda state: state[1], widen, (needed, unsettled))[0]
 
 
 @dataclasses.dataclass
