@@ -9,6 +9,7 @@ from .core.dispatch import (
 from .core.tuning import Tuning
 from .losses.cross_entropy import cross_entropy, cross_entropy_and_grad, linear_cross_entropy
 from .losses.distillation import distillation_loss, linear_distillation_loss
+from .losses.head.sparse import log_kept_share
 from .losses.lazy.logits import LazyLogits
 from .losses.lazy.transform import lazy_logits
 from .losses.log_probs import linear_log_probs, linear_token_loss, log_probs, token_loss
@@ -100,6 +101,7 @@ __all__ = [
     "linear_distillation_loss",
     "linear_log_probs",
     "linear_token_loss",
+    "log_kept_share",
     "log_probs",
     "logsigmoid",
     "masked_fill",

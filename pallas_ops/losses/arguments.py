@@ -1,5 +1,6 @@
 """The one reader of the losses' arguments, so that a keyword means the same in each of them."""
 
+import dataclasses
 import numbers
 from collections.abc import Hashable
 from typing import NamedTuple, get_args
@@ -18,6 +19,7 @@ from . import checks
 from .batch import Batch
 from .checks import Shape, Values, on_host
 from .head.matmuls import Head, Matmuls
+from .head.sparse import MAX_TOLERANCE, Tolerance
 from .lazy.formula import finite_bias
 from .lazy.logits import LazyLogits, formula_of
 from .objectives.interface import Objective
@@ -122,6 +124,22 @@ def read_head(
     if is_transpose(head.weight):
         weight, matmuls = weight.T, matmuls.transposed()
     return FromHeads((Head(hidden, weight, bias),), (matmuls,), chunk_size)
+
+
+def with_tolerance(op: str, source: Source, grad_tolerance: float | None) -> Source:
+    if grad_tolerance is None:
+        return source
+    rule = (
+        f"None, or from 0 to {MAX_TOLERANCE}: beyond that, training harms rare tokens",
+        lambda x: 0 <= x <= MAX_TOLERANCE,
+    )
+    tolerance = checks.constant(op, "grad_tolerance", grad_tolerance, rule)
+    if not isinstance(source, FromHeads):
+        raise TypeError(
+            f"{op}: grad_tolerance shortens a head's matmuls, but logits is an array. Pass "
+            "LazyLogits, as lazy_logits gives."
+        )
+    return dataclasses.replace(source, tolerance=Tolerance.logged(tolerance) if tolerance else None)
 
 
 def read_labels(

@@ -10,7 +10,14 @@ from jax.typing import ArrayLike, DTypeLike
 from ..core.dispatch import Implementation, always_jit
 from ..core.operands import is_float
 from . import checks
-from .arguments import read_arguments, read_head, read_labels, read_logits, read_model
+from .arguments import (
+    read_arguments,
+    read_head,
+    read_labels,
+    read_logits,
+    read_model,
+    with_tolerance,
+)
 from .autodiff import same_on_each_device
 from .batch import Batch, to_targets
 from .head.matmuls import Head
@@ -30,8 +37,8 @@ def cross_entropy(
     token_weights: ArrayLike | None = ..., class_weights: ArrayLike | None = ...,
     label_smoothing: float = ..., z_loss: float = ..., logit_scale: float = ...,
     softcap: float | None = ..., reduction: Reduction = ..., denominator: ArrayLike | None = ...,
-    return_stats: Literal[False] = ..., vocab_axis_name: Hashable | None = ...,
-    implementation: Implementation | None = ...,
+    return_stats: Literal[False] = ..., grad_tolerance: float | None = ...,
+    vocab_axis_name: Hashable | None = ..., implementation: Implementation | None = ...,
 ) -> Array: ...
 @overload
 def cross_entropy(
@@ -41,8 +48,8 @@ def cross_entropy(
     token_weights: ArrayLike | None = ..., class_weights: ArrayLike | None = ...,
     label_smoothing: float = ..., z_loss: float = ..., logit_scale: float = ...,
     softcap: float | None = ..., reduction: Reduction = ..., denominator: ArrayLike | None = ...,
-    return_stats: Literal[True], vocab_axis_name: Hashable | None = ...,
-    implementation: Implementation | None = ...,
+    return_stats: Literal[True], grad_tolerance: float | None = ...,
+    vocab_axis_name: Hashable | None = ..., implementation: Implementation | None = ...,
 ) -> tuple[Array, CrossEntropyStats]: ...
 # fmt: on
 def cross_entropy(
@@ -63,6 +70,7 @@ def cross_entropy(
     reduction: Reduction = "mean",
     denominator: ArrayLike | None = None,
     return_stats: bool = False,
+    grad_tolerance: float | None = None,
     vocab_axis_name: Hashable | None = None,
     implementation: Implementation | None = None,
 ) -> Array | tuple[Array, CrossEntropyStats]:
@@ -103,6 +111,10 @@ def cross_entropy(
         denominator: Replaces the mean's own, for gradient accumulation. 0 gives a mean of 0.
         return_stats: Also return each row's `lse`, `entropy` and `argmax`. The first two are
             differentiable.
+        grad_tolerance: For a head, approximates the gradients, to shorten the backward matmuls.
+            In each chunk of rows, the classes that hold this share of the norm of the logits'
+            gradient become outer products. The loss and the labelled classes stay exact. It is a
+            constant, at most 5e-3.
         vocab_axis_name: Inside `shard_map`, the mesh axis that splits the vocabulary.
         implementation: "mosaic_gpu", "interpret", "xla", "reference", or None to choose.
 
@@ -116,6 +128,7 @@ def cross_entropy(
     op, wide = "cross_entropy", reduction == "none" or return_stats
     model = read_model(op, logits, softcap, logit_scale, wide)
     source, logit_scale, softcap, _ = model
+    source = with_tolerance(op, source, grad_tolerance)
     codes = read_labels(op, labels, source, allow_soft=True)
     objective = _objective(op, codes, label_smoothing, z_loss, logit_scale, softcap, return_stats)
     loss, batch = read_arguments(
@@ -150,8 +163,8 @@ def linear_cross_entropy(
     softcap: float | None = ..., reduction: Reduction = ..., denominator: ArrayLike | None = ...,
     return_stats: Literal[False] = ..., compute_dtype: DTypeLike | None = ...,
     logits_dtype: DTypeLike | None = ..., precision: lax.PrecisionLike = ...,
-    chunk_size: int | None = ..., vocab_axis_name: Hashable | None = ...,
-    implementation: Implementation | None = ...,
+    chunk_size: int | None = ..., grad_tolerance: float | None = ...,
+    vocab_axis_name: Hashable | None = ..., implementation: Implementation | None = ...,
 ) -> Array: ...
 @overload
 def linear_cross_entropy(
@@ -163,8 +176,8 @@ def linear_cross_entropy(
     softcap: float | None = ..., reduction: Reduction = ..., denominator: ArrayLike | None = ...,
     return_stats: Literal[True], compute_dtype: DTypeLike | None = ...,
     logits_dtype: DTypeLike | None = ..., precision: lax.PrecisionLike = ...,
-    chunk_size: int | None = ..., vocab_axis_name: Hashable | None = ...,
-    implementation: Implementation | None = ...,
+    chunk_size: int | None = ..., grad_tolerance: float | None = ...,
+    vocab_axis_name: Hashable | None = ..., implementation: Implementation | None = ...,
 ) -> tuple[Array, CrossEntropyStats]: ...
 # fmt: on
 def linear_cross_entropy(
@@ -191,6 +204,7 @@ def linear_cross_entropy(
     logits_dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
     chunk_size: int | None = None,
+    grad_tolerance: float | None = None,
     vocab_axis_name: Hashable | None = None,
     implementation: Implementation | None = None,
 ) -> Array | tuple[Array, CrossEntropyStats]:
@@ -225,6 +239,7 @@ def linear_cross_entropy(
     op, head = "linear_cross_entropy", Head(hidden, weight, bias)
     wide = reduction == "none" or return_stats
     source = read_head(op, head, compute_dtype, logits_dtype, precision, chunk_size, wide)
+    source = with_tolerance(op, source, grad_tolerance)
     codes = read_labels(op, labels, source)
     objective = _objective(op, codes, label_smoothing, z_loss, logit_scale, softcap, return_stats)
     loss, batch = read_arguments(

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ..core.dispatch import Implementation
 from . import checks
-from .arguments import Model, read_arguments, read_head, read_labels, read_model
+from .arguments import Model, read_arguments, read_head, read_labels, read_model, with_tolerance
 from .batch import Batch
 from .head.matmuls import Head
 from .lazy.logits import LazyLogits
@@ -32,6 +32,7 @@ def distillation_loss(
     teacher_softcap: float | None = None,
     reduction: Reduction = "mean",
     denominator: ArrayLike | None = None,
+    grad_tolerance: float | None = None,
     vocab_axis_name: Hashable | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
@@ -73,7 +74,7 @@ def distillation_loss(
     """
     student = read_model(op := "distillation_loss", logits, softcap)
     teacher = read_model(op, teacher_logits, teacher_softcap, prefix="teacher_")
-    source = _both(op, student, teacher)
+    source = with_tolerance(op, _both(op, student, teacher), grad_tolerance)
     codes = None if labels is None else read_labels(op, labels, source)
     objective = _objective(op, beta, student, teacher, has_labels=labels is not None)
     loss, batch = read_arguments(
@@ -115,6 +116,7 @@ def linear_distillation_loss(
     logits_dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
     chunk_size: int | None = None,
+    grad_tolerance: float | None = None,
     vocab_axis_name: Hashable | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
@@ -162,7 +164,7 @@ def linear_distillation_loss(
         Model(student, softcap=checks.softcap(op, softcap)),
         Model(teacher, softcap=checks.softcap(op, teacher_softcap, "teacher_softcap")),
     )
-    source = _both(op, *models)
+    source = with_tolerance(op, _both(op, *models), grad_tolerance)
     codes = None if labels is None else read_labels(op, labels, source)
     objective = _objective(op, beta, *models, has_labels=labels is not None)
     loss, batch = read_arguments(

@@ -14,7 +14,7 @@ from ..core.dispatch import Implementation
 from ..core.operands import as_array
 from ..core.partition import PyTree, vary_over, varying_axes
 from . import checks
-from .arguments import Model, read_arguments, read_head, read_labels, read_model
+from .arguments import Model, read_arguments, read_head, read_labels, read_model, with_tolerance
 from .batch import Batch
 from .head.matmuls import Head
 from .lazy.logits import LazyLogits
@@ -29,15 +29,15 @@ from .row_ops import Loss, Source
 def log_probs(
     logits: ArrayLike | LazyLogits, labels: ArrayLike, *, mask: ArrayLike | None = ...,
     ignore_index: int | None = ..., temperature: ArrayLike = ..., softcap: float | None = ...,
-    return_entropy: Literal[False] = ..., vocab_axis_name: Hashable | None = ...,
-    implementation: Implementation | None = ...,
+    return_entropy: Literal[False] = ..., grad_tolerance: float | None = ...,
+    vocab_axis_name: Hashable | None = ..., implementation: Implementation | None = ...,
 ) -> Array: ...
 @overload
 def log_probs(
     logits: ArrayLike | LazyLogits, labels: ArrayLike, *, mask: ArrayLike | None = ...,
     ignore_index: int | None = ..., temperature: ArrayLike = ..., softcap: float | None = ...,
-    return_entropy: Literal[True], vocab_axis_name: Hashable | None = ...,
-    implementation: Implementation | None = ...,
+    return_entropy: Literal[True], grad_tolerance: float | None = ...,
+    vocab_axis_name: Hashable | None = ..., implementation: Implementation | None = ...,
 ) -> tuple[Array, Array]: ...
 # fmt: on
 def log_probs(
@@ -49,6 +49,7 @@ def log_probs(
     temperature: ArrayLike = 1.0,
     softcap: float | None = None,
     return_entropy: bool = False,
+    grad_tolerance: float | None = None,
     vocab_axis_name: Hashable | None = None,
     implementation: Implementation | None = None,
 ) -> Array | tuple[Array, Array]:
@@ -71,11 +72,12 @@ def log_probs(
         -1.3863
     """
     model = read_model(op := "log_probs", logits, softcap)
-    codes = read_labels(op, labels, model.source, allow_k=True)
+    source = with_tolerance(op, model.source, grad_tolerance)
+    codes = read_labels(op, labels, source, allow_k=True)
     loss, batch = read_arguments(
         op,
         LogProbs(_softmax(model, entropy=bool(return_entropy))),
-        model.source,
+        source,
         codes,
         mask=mask,
         ignore_index=ignore_index,
@@ -83,7 +85,7 @@ def log_probs(
         vocab_axis_name=vocab_axis_name,
         implementation=implementation,
     )
-    return compute(loss, model.source, model.tempered(batch))[0]
+    return compute(loss, source, model.tempered(batch))[0]
 
 
 # fmt: off
@@ -94,7 +96,8 @@ def linear_log_probs(
     softcap: float | None = ..., return_entropy: Literal[False] = ...,
     compute_dtype: DTypeLike | None = ..., logits_dtype: DTypeLike | None = ...,
     precision: lax.PrecisionLike = ..., chunk_size: int | None = ...,
-    vocab_axis_name: Hashable | None = ..., implementation: Implementation | None = ...,
+    grad_tolerance: float | None = ..., vocab_axis_name: Hashable | None = ...,
+    implementation: Implementation | None = ...,
 ) -> Array: ...
 @overload
 def linear_log_probs(
@@ -103,7 +106,8 @@ def linear_log_probs(
     softcap: float | None = ..., return_entropy: Literal[True],
     compute_dtype: DTypeLike | None = ..., logits_dtype: DTypeLike | None = ...,
     precision: lax.PrecisionLike = ..., chunk_size: int | None = ...,
-    vocab_axis_name: Hashable | None = ..., implementation: Implementation | None = ...,
+    grad_tolerance: float | None = ..., vocab_axis_name: Hashable | None = ...,
+    implementation: Implementation | None = ...,
 ) -> tuple[Array, Array]: ...
 # fmt: on
 def linear_log_probs(
@@ -121,6 +125,7 @@ def linear_log_probs(
     logits_dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
     chunk_size: int | None = None,
+    grad_tolerance: float | None = None,
     vocab_axis_name: Hashable | None = None,
     implementation: Implementation | None = None,
 ) -> Array | tuple[Array, Array]:
@@ -146,6 +151,7 @@ def linear_log_probs(
     """
     op, head = "linear_log_probs", Head(hidden, weight, bias)
     source = read_head(op, head, compute_dtype, logits_dtype, precision, chunk_size)
+    source = with_tolerance(op, source, grad_tolerance)
     codes = read_labels(op, labels, source, allow_k=True)
     objective = LogProbs(Softmax(softcap=checks.softcap(op, softcap), entropy=bool(return_entropy)))
     loss, batch = read_arguments(
@@ -172,6 +178,7 @@ def token_loss(
     temperature: ArrayLike = 1.0,
     softcap: float | None = None,
     has_aux: bool = False,
+    grad_tolerance: float | None = None,
     vocab_axis_name: Hashable | None = None,
     implementation: Implementation | None = None,
 ) -> PyTree:
@@ -195,11 +202,12 @@ def token_loss(
         4.1589
     """
     model = read_model(op := "token_loss", logits, softcap)
-    codes, softmax = read_labels(op, labels, model.source, allow_k=True), _softmax(model)
+    source = with_tolerance(op, model.source, grad_tolerance)
+    codes, softmax = read_labels(op, labels, source, allow_k=True), _softmax(model)
     loss, batch = read_arguments(
         op,
         LogProbs(softmax),
-        model.source,
+        source,
         codes,
         mask=mask,
         ignore_index=ignore_index,
@@ -209,7 +217,7 @@ def token_loss(
         implementation=implementation,
     )
     batch = model.tempered(batch)
-    return _sum_objective(objective, extras, has_aux, softmax, loss, model.source, batch)
+    return _sum_objective(objective, extras, has_aux, softmax, loss, source, batch)
 
 
 def linear_token_loss(
@@ -228,6 +236,7 @@ def linear_token_loss(
     logits_dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
     chunk_size: int | None = None,
+    grad_tolerance: float | None = None,
     vocab_axis_name: Hashable | None = None,
     implementation: Implementation | None = None,
 ) -> PyTree:
@@ -257,6 +266,7 @@ def linear_token_loss(
     """
     op, head = "linear_token_loss", Head(hidden, weight, bias)
     source = read_head(op, head, compute_dtype, logits_dtype, precision, chunk_size)
+    source = with_tolerance(op, source, grad_tolerance)
     codes = read_labels(op, labels, source, allow_k=True)
     softmax = Softmax(softcap=checks.softcap(op, softcap))
     loss, batch = read_arguments(

@@ -15,8 +15,9 @@ from ..core.partition import MeshAxes, PyTree, Shard
 from ..core.rowwise import RowOp
 from .head.loops import Heads, Loop
 from .head.matmuls import DTypes, Gradients, Head, Matmuls
+from .head.sparse import Tolerance
 from .objectives.interface import Objective
-from .objectives.targets import Targets, first_class
+from .objectives.targets import DROPPED, Targets, first_class
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
@@ -93,6 +94,7 @@ class FromHeads:
     models: tuple[Head[Array], ...]
     matmuls: tuple[Matmuls, ...] = dataclasses.field(metadata={"static": True})
     chunk_size: int | None = dataclasses.field(metadata={"static": True})
+    tolerance: Tolerance | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def array(self) -> Array:
@@ -121,35 +123,49 @@ class FromHeads:
         return self._by_rows(loss, loss.objective.fused, targets, dtypes)
 
     def backward(self, loss: Loss, targets: Targets, *stats: PyTree, dtypes: DTypes) -> Gradients:
-        def local(backend: Backend, shard: Shard, heads: Heads, *by_row: PyTree) -> Gradients:
+        def d_logits(
+            on: Backend, logits: Sequence[Array], rows: Targets, first: Array | int
+        ) -> Array:
+            extras, stats, d_stats = rows.extras
+            rows = rows._replace(extras=extras)
+            return loss.objective.backward(on, logits, rows, stats, d_stats, first)
+
+        def of_chunk(on: Backend, logits: Sequence[Array], rows: Targets, axes: MeshAxes) -> PyTree:
+            return None, d_logits(on, logits, rows, first_class(logits[0].shape[1], axes))
+
+        def local(backend: Backend, shard: Shard, heads: Heads, targets: Targets) -> Gradients:
             first = first_class(heads[0].weight.shape[matmuls[0].class_axis], shard.axis_name)
+            return Loop(backend, matmuls, size, dtypes, shard).by_classes(
+                lambda on, logits, rows, start: d_logits(on, logits, rows, first + start),
+                heads,
+                targets,
+            )
 
-            def step(on: Backend, logits: Sequence[Array], rows: Targets, start: Array) -> Array:
-                extras, stats, d_stats = rows.extras
-                rows = rows._replace(extras=extras)
-                return loss.objective.backward(on, logits, rows, stats, d_stats, first + start)
-
-            targets, *stats = by_row  # As extras, the statistics move with their rows.
-            targets = targets._replace(extras=(targets.extras, *stats))
-            return Loop(backend, matmuls, size, dtypes, shard).by_classes(step, heads, targets)
-
-        matmuls, size = (
-            self.matmuls,
-            self.chunk_size,
-        )  # A rule that outlives a trace holds no array.
-        dims, gradient_dims = self._dims(dtypes)
-        return loss.run(local, dims, gradient_dims, self.models, targets, *stats)
+        # As extras, the statistics move with their rows.
+        targets = targets._replace(extras=(targets.extras, *stats))
+        if self.tolerance:  # Choosing the classes takes whole rows.
+            return self._by_rows(loss, of_chunk, targets, dtypes)[1]
+        # A rule that outlives a trace holds no array.
+        matmuls, size = self.matmuls, self.chunk_size
+        return loss.run(local, *self._dims(dtypes), self.models, targets)
 
     def _by_rows(
         self, loss: Loss, step: Callable[..., PyTree], targets: Targets, dtypes: DTypes
     ) -> tuple[PyTree, Gradients]:
         def local(backend: Backend, shard: Shard, heads: Heads, targets: Targets) -> PyTree:
-            loop = Loop(backend, matmuls, size, dtypes, shard)
+            loop = Loop(
+                backend, matmuls, size, dtypes, shard, tolerance and tolerance.share_of_norm
+            )
             return loop.by_rows(lambda *xs: step(*xs, shard.axis_name), heads, targets)
 
         matmuls, size = self.matmuls, self.chunk_size
+        tolerance = self.tolerance if jax.tree.leaves(dtypes) else None
         dims, gradient_dims = self._dims(dtypes)
-        return loss.run(local, dims, ("n", gradient_dims), self.models, targets)
+        results = "n", gradient_dims, "n"
+        stats, gradients, shares = loss.run(local, dims, results, self.models, targets)
+        if tolerance:
+            tolerance.report(shares, targets.labels != DROPPED)
+        return stats, gradients
 
     def _dims(self, dtypes: DTypes) -> tuple[tuple[Head[str], ...], Head[str | None]]:
         """Those of the operands and of the gradients."""

@@ -40,6 +40,7 @@ class _Head(FusedLoss):
     compute_dtype: DType | None = None
     logits_dtype: DType | None = None
     chunk_size: int | None = None
+    grad_tolerance: float | None = None
 
     def head_keywords(
         self, context: Context, hidden: Array, *optional: Array | None
@@ -60,10 +61,14 @@ class _CrossEntropy(FusedLoss):
     z_loss: float = 0.0
     logit_scale: float = 1.0
     softcap: float | None = None
+    grad_tolerance: float | None = None
 
 
 class CrossEntropy(_CrossEntropy):
-    """The loss of `logits` `[..., V]` for integer `labels` `[...]`, or soft ones `[..., V]`."""
+    """The loss of `logits` `[..., V]` for integer `labels` `[...]`, or soft ones `[..., V]`.
+
+    `grad_tolerance` applies once it is fused with its head. Otherwise the gradient is exact.
+    """
 
     def apply(
         self,
@@ -81,7 +86,7 @@ class CrossEntropy(_CrossEntropy):
     ) -> Array:
         optional = token_weights, class_weights, loss_start, loss_end, denominator
         keywords = self.keywords(context, *optional, mask, temperature)
-        return pallas_ops.cross_entropy(logits, labels, **keywords)
+        return pallas_ops.cross_entropy(logits, labels, **keywords | {"grad_tolerance": None})
 
 
 class LinearCrossEntropy(_Head, _CrossEntropy):

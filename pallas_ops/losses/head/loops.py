@@ -13,16 +13,21 @@ from jax import Array, lax
 
 from ...core.dispatch import Backend
 from ...core.operands import is_symbolic
-from ...core.partition import PyTree, Shard, Tree, vary_over, varying_axes
+from ...core.partition import PyTree, Shard, Tree
 from ...skipping import chunks
 from ...skipping.chunks import SYMBOLIC_CHUNK_SIZE, Machine, Problem
 from ...skipping.kept_rows import KeptRows
 from ..objectives.targets import DROPPED, Targets, fill_dropped
+from .dense import Dense, zeros
 from .matmuls import DTypes, Gradients, Head, Matmuls, is_quantised
+from .sparse import Sparse
 
 Heads: TypeAlias = Sequence[Head[Array]]  # One for each model.
 AdapterLogits: TypeAlias = Sequence[Array | None]  # Likewise.
 Step: TypeAlias = Callable[..., PyTree]
+ByRows: TypeAlias = tuple[PyTree, Gradients, Array | None]
+
+MAX_NARROW_CHUNKS = 4  # A sum of so few in bfloat16 errs less than bfloat16 logits do.
 
 
 class Loop(NamedTuple):
@@ -33,15 +38,19 @@ class Loop(NamedTuple):
     chunk_size: int | None
     dtypes: DTypes
     shard: Shard
+    tolerance: float | None = None
 
-    def by_rows(self, step: Step, heads: Heads, targets: Targets) -> tuple[PyTree, Gradients]:
+    def by_rows(self, step: Step, heads: Heads, targets: Targets) -> ByRows:
         """Takes chunks of the kept rows, and returns each row's statistics and the gradients.
 
-        `step(backend, logits, targets)` gives a chunk's statistics, and its logits' gradient.
+        `step(backend, logits, targets)` gives a chunk's statistics, and its logits' gradient. With
+        a tolerance, the last result is the share of the classes that were exact for each row.
         """
         loop, heads = self._oriented(heads)
-        stats, gradients = loop._for_each_platform(_by_rows, step, heads, targets)
-        return stats, gradients if loop is self else _transposed(gradients)
+        stats, gradients, shares = loop._for_each_platform(_by_rows, step, heads, targets)
+        if self.tolerance and shares is None:
+            shares = jnp.ones_like(targets.labels, self.matmuls[0].sum_dtype)
+        return stats, gradients if loop is self else _transposed(gradients), shares
 
     def by_classes(self, step: Step, heads: Heads, targets: Targets) -> Gradients:
         """Takes blocks of classes, and writes each slice of the weight's gradient once.
@@ -132,26 +141,46 @@ def _shortest(sizes: Sequence[int], count: Array, work: Callable[[int], Tree]) -
     return lax.switch(index, [functools.partial(work, size) for size in sizes])
 
 
+def _backward_matmuls(loop: Loop, machine: Machine | None, count: int | None) -> Dense | Sparse:
+    """For at most `count` chunks, or a symbolic number."""
+    matmuls, is_cpu = loop.matmuls[0], machine is chunks.CPU
+    is_sparse = bool(loop.tolerance) and machine is not None
+    if count == 1 and not is_sparse:
+        return Dense(matmuls, loop.dtypes, None)
+    # Sums over chunks are wide, and rounded once. The blocks of classes need that memory.
+    is_narrow = is_sparse and not is_cpu and count is not None and count <= MAX_NARROW_CHUNKS
+    sums = jax.tree.map(
+        lambda x: x if is_narrow and x == jnp.bfloat16 else matmuls.sum_dtype, loop.dtypes
+    )
+    dense = Dense(matmuls, sums.with_rows(loop.dtypes), machine and machine.class_block)
+    if not (is_sparse and loop.tolerance and count):
+        return dense
+    return Sparse(dense, loop.tolerance, count, loop.shard.axis_name, is_cpu)
+
+
 def _by_rows(
     loop: Loop, machine: Machine | None, step: Step, heads: Heads, targets: Targets
-) -> tuple[PyTree, Gradients]:
-    matmuls, problem = loop.matmuls[0], loop.problem(heads)
-    size, sizes, is_whole = problem.rows, [problem.rows], True
+) -> ByRows:
+    problem = loop.problem(heads)
+    count: int | None = 1
+    size, sizes = problem.rows, [problem.rows]
     if machine is not None:
         size = min(loop.chunk_size or chunks.rows_in_a_chunk(machine, problem), problem.rows)
         sizes = chunks.partial_sizes(machine, problem, size, chunks.MAX_PARTIAL_SIZES)
         sizes = sorted({*sizes, problem.rows % size or size})  # No waste if every row is kept.
-        is_whole = size == problem.rows
+        count = -(-problem.rows // size)
     elif loop.backend.name != "reference" and is_symbolic(heads):
-        sizes, is_whole = [size := loop.chunk_size or SYMBOLIC_CHUNK_SIZE], False
-    dtypes = loop.dtypes
-    if not is_whole:  # Sums over chunks are wide, and rounded once.
-        dtypes = jax.tree.map(lambda _: matmuls.sum_dtype, dtypes).with_rows(dtypes)
+        sizes, count = [size := loop.chunk_size or SYMBOLIC_CHUNK_SIZE], None
+    backward, is_whole = _backward_matmuls(loop, machine, count), count == 1
+
+    def finish(stats: PyTree, by_row: PyTree, sums: PyTree) -> ByRows:
+        gradients, shares = backward.finish(heads[0], targets, by_row, sums)
+        return stats, jax.tree.map(jnp.astype, gradients, loop.dtypes), shares
 
     if is_whole and len(sizes) == 1:
-        heads = _in_place(heads, targets)
-        stats, d_logits = step(loop.backend, loop.logits(heads), targets)
-        return stats, matmuls.gradients(heads[0], d_logits, dtypes)
+        zeroed = _in_place(heads, targets)
+        stats, d_logits = step(loop.backend, loop.logits(zeroed), targets)
+        return finish(stats, *backward.add(zeroed[0], d_logits, targets, None))
 
     kept = KeptRows(loop.backend, targets.labels != DROPPED, padding=size)
     take = functools.partial(_take, heads=heads, targets=targets)
@@ -159,17 +188,11 @@ def _by_rows(
 
     def chunk(
         indices: Array, totals: PyTree = None, adapters: AdapterLogits | None = None
-    ) -> tuple[PyTree, Gradients]:
+    ) -> tuple[PyTree, PyTree]:
         heads, targets = take(indices)
         stats, d_logits = step(loop.backend, loop.logits(heads, adapters), targets)
-        block = None if is_whole or machine is None else machine.class_block
-        if totals is None and block is None:
-            gradients = matmuls.gradients(heads[0], d_logits, dtypes)
-            return kept.put(indices, (stats, gradients.of_rows())), gradients.of_classes()
-        # A CPU is faster in blocks of classes, even if they add to zeros.
-        by_row, sums = totals or (None, _zeros(heads, dtypes.of_classes()))
-        d_rows = matmuls.gradients(heads[0], d_logits, dtypes.of_rows())
-        sums = _accumulate(matmuls, heads[0], d_logits, sums, block)
+        by_row, sums = totals or (None, None)
+        d_rows, sums = backward.add(heads[0], d_logits, targets, sums)
         return kept.put(indices, (stats, d_rows), by_row), sums
 
     def full_chunks(totals: Tree) -> Tree:
@@ -200,15 +223,7 @@ def _by_rows(
     elif not is_whole:
         totals = full_chunks(totals)
     (stats, d_rows), sums = totals
-    gradients = jax.tree.map(jnp.astype, sums.with_rows(d_rows), loop.dtypes)
-    return fill_dropped(targets.labels, stats, 1), gradients
-
-
-def _zeros(heads: Heads, dtypes: DTypes) -> Gradients:
-    """Sums to start from, for the first head's gradients."""
-    pairs = zip(heads[0], dtypes, strict=True)
-    zeros = Head(*(None if x is None or t is None else jnp.zeros(x.shape, t) for x, t in pairs))
-    return vary_over(varying_axes(heads), zeros)
+    return finish(fill_dropped(targets.labels, stats, 1), d_rows, sums)
 
 
 def _each_block(vocab: int, size: int, work: Callable[..., Tree], carry: Tree) -> Tree:
@@ -216,31 +231,6 @@ def _each_block(vocab: int, size: int, work: Callable[..., Tree], carry: Tree) -
     blocks, rest = divmod(vocab, size)
     carry = lax.fori_loop(0, blocks, lambda i, x: work(jnp.int32(i) * size, size, x), carry)
     return work(blocks * size, rest, carry) if rest else carry
-
-
-def _accumulate(
-    matmuls: Matmuls, head: Head[Array], d_logits: Array, sums: Gradients, block: int | None
-) -> Gradients:
-    """Adds a chunk's gradients of the operands that have classes to `sums`."""
-    dtypes = jax.tree.map(lambda x: x.dtype, sums)
-
-    def add(head: Head[Array], d_logits: Array, sums: Gradients) -> Gradients:
-        return jax.tree.map(jnp.add, sums, matmuls.gradients(head, d_logits, dtypes))
-
-    if block is None or sums.weight is None or (vocab := d_logits.shape[1]) <= block:
-        return add(head, d_logits, sums)
-    blocks = -(-vocab // block)
-    size = -(-vocab // blocks)
-
-    # The last block overlaps. XLA would compute a shorter one again from the logits, and keep them.
-    def add_block(i: Array, sums: Gradients) -> Gradients:
-        start = jnp.minimum(i * size, vocab - size)
-        is_new = start + jnp.arange(size, dtype=jnp.int32)[None] >= i * size
-        part = jnp.where(is_new, lax.dynamic_slice_in_dim(d_logits, start, size, 1), 0)
-        added = add(matmuls.classes(head, start, size), part, matmuls.classes(sums, start, size))
-        return matmuls.put_classes(sums, added, start)
-
-    return lax.fori_loop(jnp.int32(0), jnp.int32(blocks), add_block, sums)
 
 
 def _by_classes(
@@ -272,7 +262,7 @@ def _by_classes(
             sums = sums.with_rows(jax.tree.map(jnp.add, sums.of_rows(), gradients.of_rows()))
             return matmuls.put_classes(sums, gradients, start)
 
-        sums = _each_block(problem.vocab, block, one_block, _zeros(heads, dtypes))
+        sums = _each_block(problem.vocab, block, one_block, zeros(heads[0], dtypes))
         return jax.tree.map(jnp.astype, sums, loop.dtypes)
 
     if len(sizes) == 1:

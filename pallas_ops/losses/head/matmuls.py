@@ -17,6 +17,9 @@ U = TypeVar("U")
 Layout: TypeAlias = Literal["vh", "hv"]  # A weight's axes: the vocabulary and the hidden features.
 
 
+_IN_ORDER: dict = {"mode": "promise_in_bounds", "indices_are_sorted": True, "unique_indices": True}
+
+
 class Head(NamedTuple, Generic[T]):
     """Something for each operand of these logits:
 
@@ -170,3 +173,23 @@ class Matmuls(NamedTuple):
             return lax.dynamic_update_slice_in_dim(x, update, start, axis)
 
         return Head._make(map(put, whole, part, self.class_axes))
+
+    def take_classes(self, head: Head[Array], classes: Array) -> Head[Array]:
+        """The head of these classes, which are in order and in range."""
+
+        def take(x: Array | None, axis: int | None) -> Array | None:
+            if x is None or axis is None:
+                return x
+            return x.at[(slice(None),) * axis + (classes,)].get(**_IN_ORDER)
+
+        return Head._make(map(take, head, self.class_axes))  # type: ignore[arg-type]
+
+    def add_classes(self, whole: Gradients, part: Gradients, classes: Array) -> Gradients:
+        """`whole`, with `part` added to those classes."""
+
+        def add(x: Array | None, update: Array | None, axis: int | None) -> Array | None:
+            if x is None or update is None or axis is None:
+                return x
+            return x.at[(slice(None),) * axis + (classes,)].add(update, **_IN_ORDER)
+
+        return Head._make(map(add, whole, part, self.class_axes))
