@@ -189,6 +189,7 @@ def head(tokens: int, width: int, vocab: int, dtype: str, masked: int = 0) -> Ca
             "optax": _head_step(rivals.optax_linear_cross_entropy),
             "plain XLA": _head_step(rivals.plain_linear_cross_entropy),
             "chunked JAX": _head_step(rivals.chunked_linear_cross_entropy),
+            "custom_vjp": _head_step(rivals.three_matmul_cross_entropy),
         },
         lambda torch, hidden, weight, labels: _torch_loss(torch, hidden @ weight.T, labels),
         lambda liger, hidden, weight, labels: liger.liger_fused_linear_cross_entropy(
@@ -200,6 +201,28 @@ def head(tokens: int, width: int, vocab: int, dtype: str, masked: int = 0) -> Ca
         tolerance_factor=64 if dtype == "float32" else 8,  # Matmuls round, float32 to TF32.
         sweep={"chunk_size": tuple(tokens >> n for n in (1, 0, 2, 3, 4) if tokens >> n)},
         cpu_rounds=5,
+    )
+
+
+def peaked_head(tokens: int, width: int, vocab: int, dtype: str) -> Case:
+    """A quarter of the classes, in no order, are likely. The rest are well within the tolerance."""
+    base = head(tokens, width, vocab, dtype)
+
+    def inputs() -> tuple[Array, ...]:
+        hidden, weight, labels = base.inputs()
+        order = jnp.asarray(np.random.default_rng(2).permutation(vocab), jnp.int32)
+        likely = max(vocab // 4 - vocab // 100, 1)
+        feature = jnp.zeros(vocab, dtype).at[order[likely:]].set(-16)
+        return hidden.at[:, 0].set(1), weight.at[:, 0].set(feature), order[labels % likely]
+
+    return dataclasses.replace(
+        base,
+        title=f"{base.title}, grad_tolerance with a quarter of the classes",
+        inputs=inputs,
+        ours={"ours": _head_step(pallas_ops.linear_cross_entropy, grad_tolerance=1e-4)},
+        rivals={"exact": base.ours["ours"], "custom_vjp": base.rivals["custom_vjp"]},
+        torch=None,
+        liger=None,
     )
 
 
@@ -387,6 +410,7 @@ def catalogue(on_gpu: bool, shrink: int) -> Iterator[Case]:
     tokens = max(2048 // shrink, 2)
     for loss_of_head in head, grpo:
         yield from (loss_of_head(tokens, 576, 49152, "float32", n) for n in (0, tokens // 2))
+    yield peaked_head(tokens, 576, 49152, "float32")
     yield from (head(max(few // shrink, 2), 576, 49152, "float32") for few in (64, 256))
     yield from (padded_mlp(2 * tokens, 576, 1536, "float32", n * tokens // 2) for n in (0, 2, 3))
     yield distillation(max(128 // shrink, 1), 49152, "float32", 0.5)

@@ -58,6 +58,30 @@ def chunked_linear_cross_entropy(
     return total / (labels != IGNORE).sum(dtype=jnp.float32)
 
 
+@jax.custom_vjp
+def three_matmul_cross_entropy(hidden: Array, weight: Array, labels: Array) -> Array:
+    """The strongest plain JAX: four chunks, whose gradients are computed along with their loss."""
+    return _in_four_chunks(hidden, weight, labels)[0]
+
+
+def _in_four_chunks(hidden: Array, weight: Array, labels: Array) -> tuple[Array, tuple]:
+    count, parts = (labels != IGNORE).sum(dtype=jnp.float32), math.gcd(4, len(labels))
+    mean = jax.value_and_grad(lambda *xs: _summed_loss(*xs) / count, (0, 1))
+
+    def add_chunk(d_weight: Array, chunk: tuple[Array, Array]) -> tuple[Array, tuple]:
+        loss, gradients = mean(chunk[0], weight, chunk[1])
+        return d_weight + gradients[1], (loss, gradients[0])
+
+    chunks = hidden.reshape(parts, -1, hidden.shape[1]), labels.reshape(parts, -1)
+    d_weight, (losses, d_hidden) = lax.scan(add_chunk, jnp.zeros_like(weight), chunks)
+    return losses.sum(), (d_hidden.reshape(hidden.shape), d_weight)
+
+
+three_matmul_cross_entropy.defvjp(
+    _in_four_chunks, lambda gradients, g: (*((g * x).astype(x.dtype) for x in gradients), None)
+)
+
+
 def grpo(log_prob: Array, entropy: Array, advantage: Array, old: Array) -> Array:
     """A token's clipped ratio, with a KL term and an entropy bonus."""
     ratio, log_ratio = jnp.exp(log_prob - old), old - log_prob

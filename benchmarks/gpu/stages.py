@@ -38,6 +38,9 @@ class Sizes:
         case = cases.head(*shape, BF16, 2 if self.small else masked)
         return dataclasses.replace(case, compile_torch=True)
 
+    def peaked_head(self) -> Case:
+        return cases.peaked_head(*((8, 16, 2304) if self.small else (16384, 4096, LLAMA_3)), BF16)
+
     def post_training(self) -> list[Case]:
         if self.small:
             return [cases.grpo(8, 16, 64, BF16, 2)]
@@ -84,6 +87,7 @@ def checked(sizes: Sizes) -> list[Case]:
         sizes.row_losses(65536, 1000),
         sizes.head(16384, 576, 49152),
         sizes.padded_mlp(7000),
+        sizes.peaked_head(),
         *sizes.post_training(),
         *sizes.distillation(),
         *cases.gate(sizes.activations, BF16),
@@ -97,6 +101,7 @@ def timed(sizes: Sizes) -> list[Case]:
         sizes.loss(8192, LLAMA_3),
         sizes.head(4096),
         sizes.head(16384),
+        sizes.peaked_head(),
         sizes.head(1024),
         sizes.padded_mlp(8192),
         sizes.padded_mlp(0),
