@@ -46,14 +46,14 @@ class Dense:
         return sums.with_rows(by_row), None
 
     def _accumulate(self, head: Head[Array], d_logits: Array, sums: Gradients) -> Gradients:
-        matmuls, dtypes, vocab = self.matmuls, self.dtypes.of_classes(), d_logits.shape[1]
+        matmuls, dtypes = self.matmuls, self.dtypes.of_classes()
 
         def add(head: Head[Array], d_logits: Array, sums: Gradients) -> Gradients:
             return jax.tree.map(jnp.add, sums, matmuls.gradients(head, d_logits, dtypes))
 
-        if self.class_block is None or sums.weight is None or vocab <= self.class_block:
+        if self.class_block is None or sums.weight is None or d_logits.shape[1] <= self.class_block:
             return add(head, d_logits, sums)
-        blocks = -(-vocab // self.class_block)
+        blocks = -(-(vocab := d_logits.shape[1]) // self.class_block)
         size = -(-vocab // blocks)
 
         # The last block overlaps. XLA would compute a shorter one again from the logits, and keep

@@ -69,8 +69,8 @@ class Tolerance(NamedTuple):
 
     def report(self, shares: Array, is_kept: Array) -> None:
         if callback := self.callback:
-            total, count = jnp.where(is_kept, shares, 0).sum(), jnp.maximum(is_kept.sum(), 1)
-            jax.debug.callback(lambda x: callback(float(x)), lax.stop_gradient(total / count))
+            mean = _ratio(jnp.where(is_kept, shares, 0).sum(), is_kept.sum(dtype=shares.dtype))
+            jax.debug.callback(lambda x: callback(float(x)), lax.stop_gradient(mean))
 
 
 class ByRow(NamedTuple):
@@ -139,8 +139,8 @@ class Sparse:
         )
         wide = dtypes.with_rows(jax.tree.map(lambda _: left.dtype, dtypes))._replace(bias=None)
         tails = matmuls.gradients(mixed, right, wide).map_rows(lambda x: product(left, x))
-        exact = sums.gradients.with_rows(by_row.gradients)
-        both = [x if y is None else x + y for x, y in zip(exact, tails, strict=True)]
+        pairs = zip(sums.gradients.with_rows(by_row.gradients), tails, strict=True)
+        both = [x if x is None or y is None else x.astype(y.dtype) + y for x, y in pairs]
         return Head._make(both), by_row.shares
 
     def _choose(self, energies: Array, targets: Targets, block: int) -> tuple[Array, Array, Array]:

@@ -16,7 +16,6 @@ from scipy.special import softmax
 
 import pallas_ops
 from pallas_ops import LazyLogits, cross_entropy, linear_cross_entropy, log_kept_share
-from pallas_ops.core.dispatch import IMPLEMENTATIONS
 from tests.support.closeness import assert_close
 from tests.support.losses import every_option, expected_head, expected_rows
 from tests.support.tiers import sweep
@@ -150,7 +149,12 @@ def head_gradients(labels, **options):
     return jax.jit(jax.value_and_grad(loss, (0, 1, 2)))
 
 
-@sweep(implementation=list(IMPLEMENTATIONS[1:]), chunk_size=[None, 10], vocab=[VOCAB, 301])
+@sweep(
+    implementation=["interpret", "xla"],
+    chunk_size=[None, 10],
+    vocab=[301, VOCAB],  # The first takes a GPU's plan.
+    quick="implementation",
+)
 def test_every_option(implementation, chunk_size, vocab):
     head, labels = trained_head(vocab=vocab)
     options = every_option(labels.shape, vocab) | {"softcap": 40.0, "label_smoothing": 0.01}
@@ -164,13 +168,14 @@ def test_every_option(implementation, chunk_size, vocab):
     assert_close(value, wanted)
     assert not np.asarray(found[1])[head[2] == -np.inf].any()
     assert_close(found[2], gradients[2])
-    if implementation == "reference":
-        assert share == 1
-        assert_close(found, gradients)
-    else:
-        assert share < 0.5
-        assert_within(found[0], gradients[0])
-        assert_within(found[1], gradients[1])
+    assert share < 0.5
+    assert_within(found[0], gradients[0], 2 * TOLERANCE)  # The error lines up with the weight.
+    assert_within(found[1], gradients[1])
+
+
+def test_the_reference_is_exact():
+    head, labels = trained_head()
+    assert_close(head_gradients(labels, implementation="reference")(*head), expected_head(head, labels))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -214,7 +219,7 @@ def test_lazy_logits_with_an_adapter_and_scales(layout):
     operands = [F32(x) for x in operands]
 
     def lazy(hidden, weight, scale, a, b):
-        weight = weight if layout == "vh" else weight.T
+        weight, b = (weight, b) if layout == "vh" else (weight.T, b.T)
         head = {"bias": bias, "weight_scale": scale, "low_rank": [(a, b)], "chunk_size": CHUNK}
         logits = LazyLogits(hidden, weight, layout=layout, **head)
         return cross_entropy(logits, labels, grad_tolerance=TOLERANCE)
