@@ -98,6 +98,10 @@ def of_logits(hidden: Array, weight: Array, labels: Array) -> Array:
     return pallas_ops.cross_entropy(hidden @ weight.T, labels)
 
 
+def approximate(hidden: Array, weight: Array, labels: Array) -> Array:
+    return pallas_ops.linear_cross_entropy(hidden, weight, labels, grad_tolerance=2e-3)
+
+
 def by_row(hidden: Array, weight: Array, labels: Array) -> Array:
     """A cotangent for each row, as a sequence-level objective gives."""
     losses = pallas_ops.linear_cross_entropy(hidden, weight, labels, reduction="none")

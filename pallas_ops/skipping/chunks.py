@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 ALIGNMENT = 128  # Matmuls are tiled in multiples of this.
-MAX_PARTIAL_SIZES = 4  # Each size of a partly filled chunk is compiled, and so takes time once.
+MAX_PARTIAL_SIZES = 4  # The steps in which a chunk can be partly filled.
 SYMBOLIC_CHUNK_SIZE = 1024  # The cost model needs real sizes.
 STEP_SECONDS = 1e-4  # What a step of a loop takes besides its flops and bytes.
 

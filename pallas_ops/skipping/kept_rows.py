@@ -15,9 +15,12 @@ class KeptRows:
 
     def __init__(self, backend: Backend, kept: Array, padding: int) -> None:
         self.rows = kept.shape[0]
-        opaque = lax.optimization_barrier(kept)  # XLA takes seconds to fold a constant's `nonzero`.
-        [self.order] = jnp.nonzero(opaque, size=self.rows + padding, fill_value=self.rows)
+        kept = lax.optimization_barrier(kept)  # XLA takes seconds to fold a constant's `cumsum`.
         self.count = kept.sum(dtype=jnp.int32)
+        # `jnp.nonzero` takes two `cumsum`s, and twice as long to compile.
+        places = jnp.where(kept, jnp.cumsum(kept, dtype=jnp.int32) - 1, self.rows + padding)
+        spare = jnp.full(self.rows + padding, self.rows, jnp.int32)
+        self.order = spare.at[places].set(jnp.arange(self.rows, dtype=jnp.int32), mode="drop")
         if backend.name == "interpret" and jax.sharding.get_abstract_mesh().manual_axes:
             self.count = jnp.int32(self.rows)  # The interpreter's devices must launch together.
 
@@ -25,11 +28,11 @@ class KeptRows:
         return lax.dynamic_slice_in_dim(self.order, start, size)
 
     def fold(
-        self, chunks: Array | int, size: int, step: Callable[[Array, Tree], Tree], carry: Tree
+        self, chunks: Array | int, size: int, step: Callable[[Array, Tree], Tree], carry: Tree, start: Array | int = 0,
     ) -> Tree:
-        """Folds `step(indices, carry)` over the first `chunks` chunks."""
+        """Folds `step(indices, carry)` over `chunks` chunks, from the kept row `start` on."""
         return lax.fori_loop(
-            jnp.int32(0), chunks, lambda i, x: step(self.indices(i * size, size), x), carry
+            jnp.int32(0), chunks, lambda i, x: step(self.indices(start + i * size, size), x), carry
         )
 
     @staticmethod

@@ -25,14 +25,15 @@ class Costs(NamedTuple):
     temporaries: int
 
 
-def costs(program, kept_rows=None, without=None):
+def costs(program, kept_rows=None, without=None, kept_classes=None):
     """`kept_rows`, of this device's, decides the loops and branches that skip dropped rows.
 
+    `kept_classes` is how many `grad_tolerance` keeps exact, or None for all of them.
     What is under a name scope that contains `without` is left out.
     """
     [entry] = re.findall(r"^ENTRY (%[\w.-]+)", program.hlo, re.M)
     held = max((kernel.shared_bytes for kernel in program.kernels), default=0)
-    totals = _Walk(hlo.parse(program.hlo), kept_rows, held, without).run(entry)
+    totals = _Walk(hlo.parse(program.hlo), kept_rows, kept_classes, held, without).run(entry)
     return Costs(*totals, program.memory.temp_size_in_bytes)
 
 
@@ -47,6 +48,11 @@ def _called(node, key):
 def _known_trips(node):
     found = re.search(r'"known_trip_count":\{"n":"(\d+)"', node.attributes)
     return found and int(found[1])
+
+
+def _sizes(nodes, scope):
+    """The numbers in the names of the scopes `scope_N` that these nodes are under."""
+    return {int(n) for x in nodes.values() for n in re.findall(rf"{scope}_(\d+)/", x.attributes)}
 
 
 def _group_size(attributes):
@@ -73,31 +79,20 @@ def _exchanged(nodes, node):
 class _Walk(NamedTuple):
     computations: dict
     kept_rows: int
+    kept_classes: int | None
     held_bytes: int  # How much of a row a kernel keeps in shared memory.
     without: str | None
 
     def run(self, name):
         nodes, total = self.computations[name], np.zeros(4)
-        counted = [x for x in nodes.values() if not (self.without and self.without in x.attributes)]
-        control = []
-        for node in (x for x in counted if x.op in ("while", "conditional")):
-            if found := re.search(r'masked_map_by_(\d+)/while"', node.attributes):
-                total += math.ceil(self.kept_rows / int(found[1])) * self.run(
-                    *_called(node, "body")
-                )
-            else:
-                control.append(node)
-        for node, following in zip(control, [*control[1:], None], strict=False):
-            if node.op == "while":
-                trips = _known_trips(node) or self._full_chunks(node)[0]
-                total += trips * self.run(*_called(node, "body"))
+        for node in nodes.values():
+            if self.without and self.without in node.attributes:
                 continue
-            is_loop = following and following.op == "while" and not _known_trips(following)
-            rows = self._full_chunks(following)[1] if is_loop else self.kept_rows
-            branches = _called(node, "branch_computations")
-            total += self.run(next(x for x in branches if self._rows(x) >= rows))
-        for node in counted:
-            if node.op in ("async-start", "call"):
+            if node.op == "while":
+                total += self._trips(nodes, node) * self.run(*_called(node, "body"))
+            elif node.op == "conditional":
+                total += self.run(self._branch(_called(node, "branch_computations")))
+            elif node.op in ("async-start", "call"):
                 total += self.run(*_called(node, "(?:calls|to_apply)"))
             flops = self._flops(nodes, node)
             moved = hlo.launch_bytes(self.computations, nodes, node) + self._reread(nodes, node)
@@ -105,18 +100,27 @@ class _Walk(NamedTuple):
             total += flops, moved, _exchanged(nodes, node), seconds
         return total
 
-    def _full_chunks(self, loop):
-        """A loop's trips, and the rows that it leaves to the chunk before it."""
-        trips, rest = divmod(self.kept_rows - 1, self._rows(*_called(loop, "body")))
-        return trips, rest + 1
+    def _trips(self, nodes, loop):
+        """A loop whose length is chosen on the device has its step in the name of its scope."""
+        if trips := _known_trips(loop):
+            return trips
+        scope, size = re.search(r'(\w+)_(\d+)/while"', loop.attributes).groups()
+        if scope == "classes_by":
+            return math.ceil(self.kept_classes / int(size))
+        if scope == "masked_map_by":
+            return math.ceil(self.kept_rows / int(size))
+        own = re.escape(re.search(r'op_name="(.*)/\w+/while"', loop.attributes)[1])
+        [whole], pieces = (_sizes(nodes, rf"{own}/{x}") for x in ("chunks_of", "rest_by"))
+        piece = min(pieces, default=whole)
+        chunks = (self.kept_rows + whole - 1 - (whole - 1) // piece * piece) // whole
+        rest = max(self.kept_rows - chunks * whole, 0)
+        return chunks if scope == "chunks_of" else math.ceil(rest / piece)
 
-    def _rows(self, name):
-        """How many rows the kernel in a computation gets: it has a label for each."""
-        nodes = self.computations[name]
-        for node in nodes.values():
-            if "mosaic_gpu" in node.attributes and node.op == "custom-call":
-                return next(nodes[x].elements for x in node.operands if "s32" in nodes[x].types)
-        return next(self._rows(*_called(x, "body")) for x in nodes.values() if x.op == "while")
+    def _branch(self, names):
+        dense, *_, sparse = (_sizes(self.computations[x], "classes_by") for x in names)
+        if sparse and not dense:
+            return names[self.kept_classes is not None]
+        return next(x for x in names if max(_sizes(self.computations[x], "rows")) >= self.kept_rows)
 
     def _reread(self, nodes, node):
         """A kernel that makes both passes reads again what shared memory can't hold."""

@@ -5,7 +5,7 @@ They move logits between the matmuls and a function that they are given, and kno
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from ...core.dispatch import Backend
 from ...core.operands import is_symbolic
-from ...core.partition import PyTree, Shard, Tree
+from ...core.partition import PyTree, Shard, Tree, vary_over, varying_axes
 from ...skipping import chunks
 from ...skipping.chunks import SYMBOLIC_CHUNK_SIZE, Machine, Problem
 from ...skipping.kept_rows import KeptRows
@@ -138,66 +138,71 @@ def _in_place(heads: Heads, targets: Targets) -> Heads:
 def _shortest(sizes: Sequence[int], count: Array, work: Callable[[int], Tree]) -> Tree:
     """`work(size)` for the first of `sizes` that holds `count` rows."""
     index = (count > jnp.array(sizes[:-1], jnp.int32)).sum(dtype=jnp.int32)
-    return lax.switch(index, [functools.partial(work, size) for size in sizes])
+    branches = [jax.named_scope(f"rows_{n}")(functools.partial(work, n)) for n in sizes]
+    return lax.switch(index, branches)
 
 
-def _backward_matmuls(loop: Loop, machine: Machine | None, count: int | None) -> Dense | Sparse:
-    """For at most `count` chunks, or a symbolic number."""
+def _backend(loop: Loop, is_full: bool) -> Backend:
+    """A kernel takes seconds to compile for each shape, so only the full size gets one."""
+    is_xla = not is_full and loop.backend.name != "reference"
+    return loop.backend._replace(name="xla") if is_xla else loop.backend
+
+
+def _backward_matmuls(
+    loop: Loop, machine: Machine | None, full_chunks: int | None, partial_chunks: int
+) -> Dense | Sparse:
+    """For at most so many chunks. None is a symbolic number."""
     matmuls, is_cpu = loop.matmuls[0], machine is chunks.CPU
-    is_sparse = bool(loop.tolerance) and machine is not None
-    if count == 1 and not is_sparse:
-        return Dense(matmuls, loop.dtypes, None)
-    # Sums over chunks are wide, and rounded once. The blocks of classes need that memory.
-    is_narrow = is_sparse and not is_cpu and count is not None and count <= MAX_NARROW_CHUNKS
-    sums = jax.tree.map(
-        lambda x: x if is_narrow and x == jnp.bfloat16 else matmuls.sum_dtype, loop.dtypes
-    )
-    dense = Dense(matmuls, sums.with_rows(loop.dtypes), machine and machine.class_block)
-    if not (is_sparse and loop.tolerance and count):
-        return dense
-    return Sparse(dense, loop.tolerance, count, loop.shard.axis_name, is_cpu)
+    block = None if machine is None else machine.class_block
+    # Sums over chunks are wide, and rounded once.
+    sums = jax.tree.map(lambda _: matmuls.sum_dtype, loop.dtypes).with_rows(loop.dtypes)
+    if not loop.tolerance or machine is None or full_chunks is None:
+        return Dense(matmuls, loop.dtypes, None) if full_chunks == 1 else Dense(matmuls, sums, block)
+    if not is_cpu and full_chunks <= MAX_NARROW_CHUNKS:  # The blocks of classes need that memory.
+        sums = jax.tree.map(lambda x, wide: x if x == jnp.bfloat16 else wide, loop.dtypes, sums)
+    count = full_chunks + partial_chunks
+    return Sparse(Dense(matmuls, sums, block), loop.tolerance, count, loop.shard.axis_name, is_cpu)
 
 
 def _by_rows(
     loop: Loop, machine: Machine | None, step: Step, heads: Heads, targets: Targets
 ) -> ByRows:
     problem = loop.problem(heads)
-    count: int | None = 1
-    size, sizes = problem.rows, [problem.rows]
+    size, shorter, count = problem.rows, list[int](), cast(int | None, 1)
     if machine is not None:
         size = min(loop.chunk_size or chunks.rows_in_a_chunk(machine, problem), problem.rows)
-        sizes = chunks.partial_sizes(machine, problem, size, chunks.MAX_PARTIAL_SIZES)
-        sizes = sorted({*sizes, problem.rows % size or size})  # No waste if every row is kept.
+        *shorter, _ = chunks.partial_sizes(machine, problem, size, chunks.MAX_PARTIAL_SIZES)
         count = -(-problem.rows // size)
     elif loop.backend.name != "reference" and is_symbolic(heads):
-        sizes, count = [size := loop.chunk_size or SYMBOLIC_CHUNK_SIZE], None
-    backward, is_whole = _backward_matmuls(loop, machine, count), count == 1
+        size, count = loop.chunk_size or SYMBOLIC_CHUNK_SIZE, None
+    backward = _backward_matmuls(loop, machine, count, 0 if count == 1 else max(len(shorter) - 1, 0))
 
     def finish(stats: PyTree, by_row: PyTree, sums: PyTree) -> ByRows:
         gradients, shares = backward.finish(heads[0], targets, by_row, sums)
         return stats, jax.tree.map(jnp.astype, gradients, loop.dtypes), shares
 
-    if is_whole and len(sizes) == 1:
+    if count == 1 and not shorter:
         zeroed = _in_place(heads, targets)
         stats, d_logits = step(loop.backend, loop.logits(zeroed), targets)
         return finish(stats, *backward.add(zeroed[0], d_logits, targets, None))
 
     kept = KeptRows(loop.backend, targets.labels != DROPPED, padding=size)
-    take = functools.partial(_take, heads=heads, targets=targets)
-    step = jax.jit(step, static_argnums=0)  # A full chunk is in the loop and before it.
+    take, axes = functools.partial(_take, heads=heads, targets=targets), varying_axes(heads)
 
-    def chunk(
-        indices: Array, totals: PyTree = None, adapters: AdapterLogits | None = None
-    ) -> tuple[PyTree, PyTree]:
-        heads, targets = take(indices)
-        stats, d_logits = step(loop.backend, loop.logits(heads, adapters), targets)
-        by_row, sums = totals or (None, None)
+    def chunk(indices: Array, totals: PyTree, adapters: AdapterLogits | None = None) -> PyTree:
+        """`totals` has what has an entry a row, and the sums. Both may be None at first."""
+        (heads, targets), (by_row, sums) = take(indices), totals
+        backend = _backend(loop, is_full=indices.shape == (size,))
+        stats, d_logits = step(backend, loop.logits(heads, adapters), targets)
         d_rows, sums = backward.add(heads[0], d_logits, targets, sums)
-        return kept.put(indices, (stats, d_rows), by_row), sums
+        return vary_over(axes, (kept.put(indices, (stats, d_rows), by_row), sums))
 
-    def full_chunks(totals: Tree) -> Tree:
+    def first(rows: int) -> PyTree:
+        return chunk(kept.indices(0, rows), (None, None))
+
+    def full_chunks(trips: Array, totals: Tree) -> Tree:
         if machine is not chunks.ACCELERATOR or all(x.adapter_weight is None for x in heads):
-            return kept.fold(full, size, chunk, totals)
+            return kept.fold(trips, size, chunk, totals)
 
         # A GPU's matmul adds a term for free, but XLA lets it only if the term enters the loop's
         # body. So each trip computes the adapters' logits of the next.
@@ -210,18 +215,21 @@ def _by_rows(
             return totals, adapter_logits(i + 1)
 
         totals, first = lax.optimization_barrier((totals, jnp.int32(0)))
-        return lax.fori_loop(jnp.int32(0), full, trip, (totals, adapter_logits(first)))[0]
+        return lax.fori_loop(jnp.int32(0), trips, trip, (totals, adapter_logits(first)))[0]
 
-    # The partly filled chunk goes first, so that on a GPU it writes sums that need no zeros.
-    full = 0 if is_whole else jnp.maximum(kept.count - 1, 0) // size
-    totals = _shortest(
-        sizes, kept.count - full * size, lambda n: chunk(kept.indices(full * size, n))
-    )
-    if not is_whole and machine is chunks.CPU:
-        # Without this branch, the loop and the first chunk each hold a widened 16-bit weight.
-        totals = lax.cond(full > 0, full_chunks, lambda x: x, totals)
-    elif not is_whole:
-        totals = full_chunks(totals)
+    if count == 1:  # With nothing to add up, the weight's gradient needs no wide sum.
+        totals = _shortest([*shorter, size], kept.count, first)
+    else:
+        step = jax.jit(step, static_argnums=0)  # Traced once for the types and the loop.
+        types = jax.eval_shape(lambda: first(shorter[0] if shorter else size))
+        totals = vary_over(axes, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), types))
+        trips = (kept.count + size - 1 - max(shorter, default=0)) // size
+        with jax.named_scope(f"chunks_of_{size}"):
+            totals = full_chunks(trips, totals)
+        if shorter:  # The rows that would leave much of a last chunk empty.
+            rest, piece = kept.count - trips * size, shorter[0]
+            with jax.named_scope(f"rest_by_{piece}"):
+                totals = kept.fold(-(-rest // piece), piece, chunk, totals, start=trips * size)
     (stats, d_rows), sums = totals
     return finish(fill_dropped(targets.labels, stats, 1), d_rows, sums)
 
@@ -248,8 +256,9 @@ def _by_classes(
         block = min(block, 4 * SYMBOLIC_CHUNK_SIZE)
 
     def all_blocks(heads: Heads, targets: Targets) -> Gradients:
+        has_every_row = targets.labels.shape == (problem.rows,)
         if block == problem.vocab:
-            d_logits = step(loop.backend, loop.logits(heads), targets, 0)
+            d_logits = step(_backend(loop, has_every_row), loop.logits(heads), targets, 0)
             return matmuls.gradients(heads[0], d_logits, loop.dtypes)
         dtypes = loop.dtypes.with_rows(jax.tree.map(lambda _: matmuls.sum_dtype, loop.dtypes))
 
@@ -257,7 +266,8 @@ def _by_classes(
             parts = [p.classes(x, start, size) for p, x in zip(loop.matmuls, heads, strict=True)]
             take = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
             own = targets._replace(class_weights=jax.tree.map(take, targets.class_weights))
-            d_logits = step(loop.backend, loop.logits(parts), own, start)
+            backend = _backend(loop, is_full=has_every_row and size == block)
+            d_logits = step(backend, loop.logits(parts), own, start)
             gradients = matmuls.gradients(parts[0], d_logits, dtypes)
             sums = sums.with_rows(jax.tree.map(jnp.add, sums.of_rows(), gradients.of_rows()))
             return matmuls.put_classes(sums, gradients, start)

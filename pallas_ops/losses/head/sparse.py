@@ -176,9 +176,9 @@ class Sparse:
             sums = sums.with_rows(jax.tree.map(jnp.add, sums.of_rows(), gradients.of_rows()))
             return matmuls.add_classes(sums, gradients, own)
 
-        sums = lax.fori_loop(
-            jnp.int32(0), blocks, add_block, sums.with_rows(zeros(head, wide.of_rows()))
-        )
+        sums = sums.with_rows(zeros(head, wide.of_rows()))
+        with jax.named_scope(f"classes_by_{size}"):
+            sums = lax.fori_loop(jnp.int32(0), blocks, add_block, sums)
         return jax.tree.map(jnp.astype, sums.of_rows(), dtypes.of_rows()), sums.of_classes()
 
 
