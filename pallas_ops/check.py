@@ -77,7 +77,6 @@ def _losses() -> Iterator[Case]:
             slack=8,  # Matmuls round their operands, and add in any order.
         )
 
-
     def approximate(hidden: Array, weight: Array, labels: Array) -> Array:
         bias = -20.0 * (jnp.arange(len(weight)) % 5 > 0)
         options = {"bias": bias, "chunk_size": 16, "grad_tolerance": 1e-6}

@@ -67,7 +67,10 @@ def fine_tuning(length: int = 64) -> Task:
 
 @contextlib.contextmanager
 def _unguarded() -> Iterator[None]:
-    with mock.patch.object(arguments, "MAX_TOLERANCE", 1), mock.patch.object(sparse, "MIN_SHARE", 0):
+    with (
+        mock.patch.object(arguments, "MAX_TOLERANCE", 1),
+        mock.patch.object(sparse, "MIN_SHARE", 0),
+    ):
         yield
 
 

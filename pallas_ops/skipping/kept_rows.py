@@ -28,7 +28,12 @@ class KeptRows:
         return lax.dynamic_slice_in_dim(self.order, start, size)
 
     def fold(
-        self, chunks: Array | int, size: int, step: Callable[[Array, Tree], Tree], carry: Tree, start: Array | int = 0,
+        self,
+        chunks: Array | int,
+        size: int,
+        step: Callable[[Array, Tree], Tree],
+        carry: Tree,
+        start: Array | int = 0,
     ) -> Tree:
         """Folds `step(indices, carry)` over `chunks` chunks, from the kept row `start` on."""
         return lax.fori_loop(

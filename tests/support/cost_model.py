@@ -91,7 +91,7 @@ class _Walk(NamedTuple):
             if node.op == "while":
                 total += self._trips(nodes, node) * self.run(*_called(node, "body"))
             elif node.op == "conditional":
-                total += self.run(self._branch(_called(node, "branch_computations")))
+                total += self.run(self._branch(node))
             elif node.op in ("async-start", "call"):
                 total += self.run(*_called(node, "(?:calls|to_apply)"))
             flops = self._flops(nodes, node)
@@ -100,23 +100,30 @@ class _Walk(NamedTuple):
             total += flops, moved, _exchanged(nodes, node), seconds
         return total
 
-    def _trips(self, nodes, loop):
+    def _scope(self, loop):
         """A loop whose length is chosen on the device has its step in the name of its scope."""
+        nodes = self.computations[_called(loop, "condition")[0]].values()
+        text = " ".join(x.attributes for x in nodes)
+        found = re.search(r'op_name="([^"]*?)(\w+)_(\d+)/while/cond/\w+"', text)
+        return found and (found[1], found[2], int(found[3]))
+
+    def _trips(self, nodes, loop):
         if trips := _known_trips(loop):
             return trips
-        scope, size = re.search(r'(\w+)_(\d+)/while"', loop.attributes).groups()
-        if scope == "classes_by":
-            return math.ceil(self.kept_classes / int(size))
-        if scope == "masked_map_by":
-            return math.ceil(self.kept_rows / int(size))
-        own = re.escape(re.search(r'op_name="(.*)/\w+/while"', loop.attributes)[1])
-        [whole], pieces = (_sizes(nodes, rf"{own}/{x}") for x in ("chunks_of", "rest_by"))
-        piece = min(pieces, default=whole)
-        chunks = (self.kept_rows + whole - 1 - (whole - 1) // piece * piece) // whole
-        rest = max(self.kept_rows - chunks * whole, 0)
-        return chunks if scope == "chunks_of" else math.ceil(rest / piece)
+        caller, name, step = self._scope(loop)
+        if name in ("classes_by", "masked_map_by"):
+            return math.ceil((self.kept_classes if name == "classes_by" else self.kept_rows) / step)
+        scopes = filter(None, (self._scope(x) for x in nodes.values() if x.op == "while"))
+        steps = {name: step for other, name, step in scopes if other == caller}
+        size, piece = steps["chunks_of"], steps.get("rest_by", steps["chunks_of"])
+        chunks = (self.kept_rows + size - 1 - (size - 1) // piece * piece) // size
+        rest = max(self.kept_rows - chunks * size, 0)
+        return chunks if name == "chunks_of" else math.ceil(rest / piece)
 
-    def _branch(self, names):
+    def _branch(self, node):
+        keys = ["branch_computations"]
+        keys = keys if keys[0] in node.attributes else ["false_computation", "true_computation"]
+        names = [name for key in keys for name in _called(node, key)]
         dense, *_, sparse = (_sizes(self.computations[x], "classes_by") for x in names)
         if sparse and not dense:
             return names[self.kept_classes is not None]

@@ -157,7 +157,9 @@ def _backward_matmuls(
     # Sums over chunks are wide, and rounded once.
     sums = jax.tree.map(lambda _: matmuls.sum_dtype, loop.dtypes).with_rows(loop.dtypes)
     if not loop.tolerance or machine is None or full_chunks is None:
-        return Dense(matmuls, loop.dtypes, None) if full_chunks == 1 else Dense(matmuls, sums, block)
+        return (
+            Dense(matmuls, loop.dtypes, None) if full_chunks == 1 else Dense(matmuls, sums, block)
+        )
     if not is_cpu and full_chunks <= MAX_NARROW_CHUNKS:  # The blocks of classes need that memory.
         sums = jax.tree.map(lambda x, wide: x if x == jnp.bfloat16 else wide, loop.dtypes, sums)
     count = full_chunks + partial_chunks
@@ -175,7 +177,9 @@ def _by_rows(
         count = -(-problem.rows // size)
     elif loop.backend.name != "reference" and is_symbolic(heads):
         size, count = loop.chunk_size or SYMBOLIC_CHUNK_SIZE, None
-    backward = _backward_matmuls(loop, machine, count, 0 if count == 1 else max(len(shorter) - 1, 0))
+    backward = _backward_matmuls(
+        loop, machine, count, 0 if count == 1 else max(len(shorter) - 1, 0)
+    )
 
     def finish(stats: PyTree, by_row: PyTree, sums: PyTree) -> ByRows:
         gradients, shares = backward.finish(heads[0], targets, by_row, sums)

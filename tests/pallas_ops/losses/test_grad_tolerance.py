@@ -175,7 +175,9 @@ def test_every_option(implementation, chunk_size, vocab):
 
 def test_the_reference_is_exact():
     head, labels = trained_head()
-    assert_close(head_gradients(labels, implementation="reference")(*head), expected_head(head, labels))
+    assert_close(
+        head_gradients(labels, implementation="reference")(*head), expected_head(head, labels)
+    )
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -240,7 +242,11 @@ def reinforce(token, advantages):
 @pytest.mark.parametrize("is_lazy", [False, True], ids=["linear", "lazy"])
 @pytest.mark.parametrize("name", ["log_probs", "token_loss", "distillation_loss"])
 def test_the_other_losses(name, is_lazy):
-    (logits, _), (teacher, _), rng = peaked(rows=CHUNK), peaked(rows=CHUNK), np.random.default_rng(1)
+    (logits, _), (teacher, _), rng = (
+        peaked(rows=CHUNK),
+        peaked(rows=CHUNK),
+        np.random.default_rng(1),
+    )
     teacher += rng.normal(size=teacher.shape)
     labels, signs = rng.integers(VOCAB, size=(CHUNK, 3)), rng.normal(size=(CHUNK, 3)).astype(F32)
 
