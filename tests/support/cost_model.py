@@ -111,8 +111,12 @@ class _Walk(NamedTuple):
         if trips := _known_trips(loop):
             return trips
         caller, name, step = self._scope(loop)
-        if name in ("classes_by", "masked_map_by"):
-            return math.ceil((self.kept_classes if name == "classes_by" else self.kept_rows) / step)
+        if name == "all_classes":
+            return self.kept_classes is None
+        if name == "classes_by":
+            return math.ceil((self.kept_classes or 0) / step)
+        if name == "masked_map_by":
+            return math.ceil(self.kept_rows / step)
         scopes = filter(None, (self._scope(x) for x in nodes.values() if x.op == "while"))
         steps = {name: step for other, name, step in scopes if other == caller}
         size, piece = steps["chunks_of"], steps.get("rest_by", steps["chunks_of"])
@@ -121,12 +125,7 @@ class _Walk(NamedTuple):
         return chunks if name == "chunks_of" else math.ceil(rest / piece)
 
     def _branch(self, node):
-        keys = ["branch_computations"]
-        keys = keys if keys[0] in node.attributes else ["false_computation", "true_computation"]
-        names = [name for key in keys for name in _called(node, key)]
-        dense, *_, sparse = (_sizes(self.computations[x], "classes_by") for x in names)
-        if sparse and not dense:
-            return names[self.kept_classes is not None]
+        names = _called(node, "branch_computations")
         return next(x for x in names if max(_sizes(self.computations[x], "rows")) >= self.kept_rows)
 
     def _reread(self, nodes, node):

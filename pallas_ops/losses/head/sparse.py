@@ -102,24 +102,29 @@ class Sparse:
         if sums is None:
             gradients = zeros(head, self.dense.dtypes.of_classes())
             sums = Sums(gradients, jnp.zeros((self.chunks, 2, vocab), dtype), jnp.int32(0))
-        totals, energies = _column_sums(d_logits, dtype, in_strips=self.is_cpu)
-        block = _block_size(vocab)
-        classes, blocks, is_sparse = self._choose(energies, targets, block)
+        # Without the barrier, XLA would read the logits again to add up the energies.
+        totals, energies = lax.optimization_barrier(
+            _column_sums(d_logits, dtype, in_strips=self.is_cpu)
+        )
+        classes, blocks, is_sparse = self._choose(energies, targets, block := _block_size(vocab))
+        is_tail = jnp.full(vocab, is_sparse).at[classes].set(False, mode="drop")
+        tail = _factors(d_logits, *(jnp.where(is_tail, x, 0) for x in (totals, energies)))
+        left, right = (jnp.where(is_sparse, x, 0) for x in tail)
 
-        def sparse(sums: Gradients) -> PyTree:
-            is_tail = jnp.ones(vocab, bool).at[classes].set(False, mode="drop")
-            tail = _factors(d_logits, *(jnp.where(is_tail, x, 0) for x in (totals, energies)))
-            return *self._add_blocks(head, d_logits, classes, blocks, sums), *tail
+        exact = self._add_blocks(
+            head, d_logits, classes, jnp.where(is_sparse, blocks, 0), sums.gradients
+        )
 
-        def dense(sums: Gradients) -> PyTree:
-            no_tail = jnp.zeros((rows, 2), dtype), jnp.zeros((2, vocab), dtype)
-            return *self.dense.add(head, d_logits, targets, sums), *vary_over(axes, no_tail)
+        # A loop of one trip or none, because around a `cond` XLA would copy the sums.
+        def every_class(trip: Array, exact: tuple[Gradients, Gradients]) -> PyTree:
+            unhoisted, _ = lax.optimization_barrier((d_logits, trip))
+            return self.dense.add(head, unhoisted, targets, exact[1])
 
-        axes = varying_axes(d_logits)
-        d_rows, gradients, left, right = lax.cond(is_sparse, sparse, dense, sums.gradients)
-        if gradients.bias is not None and sums.gradients.bias is not None:
-            exact = sums.gradients.bias + totals
-            gradients = gradients._replace(bias=exact.astype(gradients.bias.dtype))
+        with jax.named_scope(f"all_classes_{vocab}"):
+            trips = (~is_sparse).astype(jnp.int32)
+            d_rows, gradients = lax.fori_loop(jnp.int32(0), trips, every_class, exact)
+        if (bias := sums.gradients.bias) is not None:
+            gradients = gradients._replace(bias=(bias.astype(dtype) + totals).astype(bias.dtype))
         is_own = jnp.arange(self.chunks)[None, :, None] == sums.chunks
         share = jnp.where(is_sparse, (blocks * block).astype(dtype) / vocab, 1)
         return (
