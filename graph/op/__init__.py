@@ -39,6 +39,7 @@ from .values import (
     concrete,
     is_static,
     to_device,
+    zeros_like_type,
 )
 
 __all__ = [
@@ -72,5 +73,6 @@ __all__ = [
     "normal",
     "to_device",
     "uniform",
+    "zeros_like_type",
 ]
 publish(globals())

@@ -178,6 +178,13 @@ def to_device(value: Value) -> Value:
     return jnp.asarray(fresh_view(narrow(np.asarray(value))))
 
 
+def zeros_like_type(x: jax.core.ShapedArray) -> jax.Array:
+    """Zeros that are split as `x` is, and inside `shard_map` vary as it does."""
+    sharding = x.sharding if any(x.sharding.spec) else None
+    array = jnp.zeros(x.shape, x.dtype, out_sharding=sharding)
+    return jax.lax.pcast(array, tuple(x.mat.varying), to="varying") if x.mat.varying else array
+
+
 def to_device_in_full(value: Value) -> Value:
     """`to_device`, except that 64-bit integers keep their bits even if x64 is off."""
     if isinstance(value, list):

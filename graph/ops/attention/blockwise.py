@@ -6,16 +6,21 @@ so JAX transposes it into FlashAttention's backward pass, and derivatives of eve
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from ...op import canonical
+from ...op import canonical, zeros_like_type
 from .heads import grouped_matmul
 from .scores import Masks, Scoring, cap, mask_scores, scaled_dots, weighted_values
+
+Tree = TypeVar("Tree")
+Result = TypeVar("Result")
+
+FEW_BLOCKS = 4
 
 # Loops already keep XLA from merging a recomputation with the original.
 _recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
@@ -103,6 +108,24 @@ def _fold_tiles(add_tile: Callable[..., Any], start: Any, masks: Masks, bias: An
     return lax.scan(_recomputed(step), start, (masks, bias, *xs))[0]
 
 
+def _map_rows(row: Callable[[Tree], Result], blocks: Tree) -> Result:
+    """`lax.map`, whose results are allocated only when it runs.
+
+    XLA merges the equal zeros that all the layers' loops start from, and then makes every layer's
+    copy at once. It can't merge those in a branch, and can't tell that this one is always taken.
+    """
+    if len(jax.tree.leaves(blocks)[0]) <= FEW_BLOCKS:
+        return lax.map(row, blocks)
+    mapped = jax.jit(functools.partial(lax.map, row))
+    program, types = jax.make_jaxpr(mapped, return_shape=True)(blocks)
+    tree = jax.tree.structure(types)
+
+    def zeros(_: Tree) -> Result:
+        return jax.tree.unflatten(tree, map(zeros_like_type, program.out_avals))
+
+    return lax.cond(lax.optimization_barrier(jnp.bool(True)), mapped, zeros, blocks)
+
+
 def _zeros(query: Array, width: int, dtype: Any) -> Array:
     """`width` zeros for each query, sharded as the queries are."""
     return jnp.zeros_like(query, dtype).sum(-1, keepdims=True) + jnp.zeros((1, 1, 1, width), dtype)
@@ -136,7 +159,7 @@ def _attend(
         sum_exp = jnp.where(sum_exp == 0, 1, sum_exp)
         return (y / sum_exp).astype(q.dtype), row_max, sum_exp
 
-    return lax.map(row, (query, masks, bias))
+    return _map_rows(row, (query, masks, bias))
 
 
 @functools.partial(_attend.defjvp, symbolic_zeros=True)
@@ -175,7 +198,7 @@ def _attend_jvp(scorer: _Scorer, operands: Any, tangents: Any) -> tuple[Any, Any
         dy, mean = _fold_tiles(add_tile, start, masks, bias, key, value, d_key, d_value, d_bias)
         return (dy - mean * y.astype(dtype)).astype(y.dtype), mean * sum_exp
 
-    dy, d_sum_exp = lax.map(_recomputed(row), (query, masks, bias, *results, d_query, d_bias))
+    dy, d_sum_exp = _map_rows(_recomputed(row), (query, masks, bias, *results, d_query, d_bias))
     return results, (dy, SymbolicZero(jax.typeof(row_max).to_tangent_aval()), d_sum_exp)
 
 

@@ -17,7 +17,7 @@ from jax.core import ShapedArray
 from pallas_ops.core.rowwise import Layout
 
 from ...ir import Edge, Node
-from ...op import Array, Value, to_device
+from ...op import Array, Value, to_device, zeros_like_type
 from ...ops.attention import dispatch
 from .flow import Read
 from .layouts import any_in_row, spread
@@ -124,9 +124,4 @@ def _has_floats(x: Value) -> bool:
 
 
 def _zeros(value: Value) -> Value:
-    def zeros(x: ShapedArray) -> Array:
-        sharding = x.sharding if any(x.sharding.spec) else None
-        array = jnp.zeros(x.shape, x.dtype, out_sharding=sharding)
-        return lax.pcast(array, tuple(x.mat.varying), to="varying") if x.mat.varying else array
-
-    return jax.tree.map(lambda x: zeros(x) if isinstance(x, ShapedArray) else x, value)
+    return jax.tree.map(lambda x: zeros_like_type(x) if isinstance(x, ShapedArray) else x, value)
