@@ -47,7 +47,7 @@ def from_scratch(vocab: int = 16384, length: int = 64) -> Task:
         params, name = model.init(key)[0], "model.embed_tokens.weight"
         return params | {name: 0.02 * jax.random.normal(key, params[name].shape)}
 
-    return Task(init, lambda p, x: model.apply(p, {}, x), ids[:, :-1], ids[:, 1:], 3e-3, 1000)
+    return Task(init, lambda p, x: model.apply(p, {}, x)[0], ids[:, :-1], ids[:, 1:], 5e-3, 600)
 
 
 def fine_tuning(length: int = 64) -> Task:
@@ -62,7 +62,7 @@ def fine_tuning(length: int = 64) -> Task:
     def head(params: optax.Params, x: Array) -> tuple[Array, Array]:
         return x + jax.nn.silu(x @ params["up"]) @ params["down"], params["head"]
 
-    return Task(init, head, hidden.reshape(-1, length, width), labels.reshape(-1, length), 3e-4, 60)
+    return Task(init, head, hidden.reshape(-1, length, width), labels.reshape(-1, length), 3e-4, 40)
 
 
 @contextlib.contextmanager
