@@ -13,6 +13,7 @@ nav:
       - lazy-logits.md
       - padding.md
       - losses.md
+      - grad-tolerance.md
       - post-training.md
       - tunix.md
       - kernels.md

@@ -1,9 +1,9 @@
 """What the LM-head loss costs on H100s, beside plain JAX and a chunked, checkpointed loss.
 
-    python -m benchmarks.head_costs [--sweep]
+    python -m benchmarks.head_costs [--sweep | --compile-time]
 
 Everything is counted from compiled code, in bfloat16 with both gradients, for one device. The time
-is modelled from those counts at 750 TFLOP/s and 3 TB/s; nothing is timed.
+is modelled from those counts at 750 TFLOP/s and 3 TB/s. Only the compiler is timed.
 """
 
 import contextlib
@@ -11,13 +11,14 @@ import itertools
 import math
 import os
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -25,6 +26,7 @@ from jax.sharding import PartitionSpec as P
 import pallas_ops
 from benchmarks import rivals
 from benchmarks.cases import Function
+from pallas_ops.losses.head import sparse
 from tests import support
 from tests.support.cost_model import Costs, costs
 
@@ -102,6 +104,11 @@ def approximate(hidden: Array, weight: Array, labels: Array) -> Array:
     return pallas_ops.linear_cross_entropy(hidden, weight, labels, grad_tolerance=2e-3)
 
 
+def quarter(vocab: int) -> int:
+    """As many of the classes as come nearest to that, in whole blocks."""
+    return sparse.BLOCKS // 4 * sparse.block_size(vocab)
+
+
 def by_row(hidden: Array, weight: Array, labels: Array) -> Array:
     """A cotangent for each row, as a sequence-level objective gives."""
     losses = pallas_ops.linear_cross_entropy(hidden, weight, labels, reduction="none")
@@ -130,6 +137,29 @@ def report(case: Case, **others: Function) -> None:
     print_row("plain JAX", case.rival(rivals.plain_linear_cross_entropy))
 
 
+def report_tolerance(case: Case) -> None:
+    program = case.compile(approximate)
+    for name, classes in ("a quarter", quarter(case.vocab)), ("every class", None):
+        print_row(f"tolerance, {name}", costs(program, case.tokens, kept_classes=classes))
+
+
+def report_compile_time(case: Case, rounds: int = 3) -> None:
+    """CPU seconds to trace, lower and compile, with nothing cached."""
+
+    def seconds(build: Callable[[], object]) -> float:
+        jax.clear_caches()
+        start = sum(os.times()[:4])  # With `ptxas`, a child.
+        build()
+        return sum(os.times()[:4]) - start
+
+    builds = (
+        lambda: case.compile(pallas_ops.linear_cross_entropy),
+        lambda: case.rival(rivals.plain_linear_cross_entropy),
+    )
+    ours, plain = np.median([[*map(seconds, builds)] for _ in range(rounds)], axis=0)
+    print(f"{case}: {ours:.1f} s, and plain JAX {plain:.1f} s: {ours / plain:.1f} times")
+
+
 def report_distillation(case: Case) -> None:
     print(f"\nDistillation from a teacher as wide, {case}")
     head = [jax.ShapeDtypeStruct((n, case.width), "bfloat16") for n in (case.tokens, case.vocab)]
@@ -142,10 +172,15 @@ def report_distillation(case: Case) -> None:
 def main(arguments: list[str] | None = None) -> None:
     parser = ArgumentParser(description=__doc__, formatter_class=RawDescriptionHelpFormatter)
     parser.add_argument("--sweep", action="store_true", help="every size, head and mesh")
-    is_sweep = parser.parse_args(arguments).sweep
+    parser.add_argument("--compile-time", action="store_true", help="on one device and on eight")
+    args = parser.parse_args(arguments)
+    if args.compile_time:
+        for case in Case(16384), Case(16384, fsdp=2, tp=4), Case(4096):
+            report_compile_time(case)
+        return
     columns = "temp GB", "TFLOP", "moved GB", "exchanged GB", "modelled ms"
     print(f"{TITLE:<28}" + "".join(f"{column:>14}" for column in columns))
-    if is_sweep:
+    if args.sweep:
         for case in sweep():
             report(case)
         return
@@ -157,8 +192,11 @@ def main(arguments: list[str] | None = None) -> None:
     for case in *map(Case, (1024, 4096, 16384, 65536)), *sharded:
         report(case, **extra_rows.get(case, {}))
         if case.fsdp == 1:  # A scan over rows that are split would make the devices take turns.
+            print_row("custom_vjp", case.rival(rivals.three_matmul_cross_entropy))
             print_row("chunked and checkpointed", case.rival(rivals.chunked_linear_cross_entropy))
             print_row("optax", case.rival(rivals.optax_linear_cross_entropy))
+        if case == Case(16384):
+            report_tolerance(case)
     for tokens in 16384, 65536:
         report_distillation(Case(tokens))
 

@@ -79,8 +79,9 @@ def _losses() -> Iterator[Case]:
 
     def approximate(hidden: Array, weight: Array, labels: Array) -> Array:
         bias = -20.0 * (jnp.arange(len(weight)) % 5 > 0)
-        options = {"bias": bias, "chunk_size": 16, "grad_tolerance": 1e-6}
-        return ops.linear_cross_entropy(hidden, weight, labels, **options)
+        return ops.linear_cross_entropy(
+            hidden, weight, labels, bias=bias, chunk_size=16, grad_tolerance=1e-6
+        )
 
     head = _normal("float32", 40, 64), _normal("float32", 4099, 64, scale=1 / 32), _labels(40, 4099)
     yield Case("LM head", "linear_cross_entropy, with grad_tolerance", approximate, head, slack=8)

@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Hashable
-from typing import NamedTuple, get_args
+from typing import NamedTuple, TypeVar, cast, get_args
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,8 @@ from .row_ops import FromHeads, FromLogits, Loss, Reduction, Source
 
 MAX_VOCAB = 2**31 - 2**16  # Columns are int32, and a tile may reach past the last one.
 NEAR_ZERO = 1e-12  # A scale that changes no softmax, and whose inverse has a finite square.
+
+AnySource = TypeVar("AnySource", bound=Source)
 
 
 class Model(NamedTuple):
@@ -126,7 +128,7 @@ def read_head(
     return FromHeads((Head(hidden, weight, bias),), (matmuls,), chunk_size)
 
 
-def with_tolerance(op: str, source: Source, grad_tolerance: float | None) -> Source:
+def with_tolerance(op: str, source: AnySource, grad_tolerance: float | None) -> AnySource:
     if grad_tolerance is None:
         return source
     rule = (
@@ -139,7 +141,8 @@ def with_tolerance(op: str, source: Source, grad_tolerance: float | None) -> Sou
             f"{op}: grad_tolerance shortens a head's matmuls, but logits is an array. Pass "
             "LazyLogits, as lazy_logits gives."
         )
-    return dataclasses.replace(source, tolerance=Tolerance.logged(tolerance) if tolerance else None)
+    logged = Tolerance.logged(tolerance) if tolerance else None
+    return cast(AnySource, dataclasses.replace(source, tolerance=logged))
 
 
 def read_labels(
@@ -256,7 +259,7 @@ def read_arguments(
 
 
 @always_jit  # Or `debug_nans` would stop at the constant.
-def _nan_if_negative(x: Array) -> Array:
+def _nan_if_negative(x: Values) -> Array:
     return jnp.where(x < 0, jnp.nan, x)
 
 

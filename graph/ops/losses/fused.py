@@ -86,7 +86,8 @@ class CrossEntropy(_CrossEntropy):
     ) -> Array:
         optional = token_weights, class_weights, loss_start, loss_end, denominator
         keywords = self.keywords(context, *optional, mask, temperature)
-        return pallas_ops.cross_entropy(logits, labels, **keywords | {"grad_tolerance": None})
+        del keywords["grad_tolerance"]
+        return pallas_ops.cross_entropy(logits, labels, **keywords)
 
 
 class LinearCrossEntropy(_Head, _CrossEntropy):

@@ -182,7 +182,7 @@ class Matmuls(NamedTuple):
                 return x
             return x.at[(slice(None),) * axis + (classes,)].get(**_IN_ORDER)
 
-        return Head._make(map(take, head, self.class_axes))  # type: ignore[arg-type]
+        return Head._make(map(take, head, self.class_axes))
 
     def add_classes(self, whole: Gradients, part: Gradients, classes: Array) -> Gradients:
         """`whole`, with `part` added to those classes."""

@@ -70,7 +70,13 @@ class Tolerance(NamedTuple):
     def report(self, shares: Array, is_kept: Array) -> None:
         if callback := self.callback:
             mean = _ratio(jnp.where(is_kept, shares, 0).sum(), is_kept.sum(dtype=shares.dtype))
-            jax.debug.callback(lambda x: callback(float(x)), lax.stop_gradient(mean))
+            jax.debug.callback(
+                functools.partial(_call_with_float, callback), lax.stop_gradient(mean)
+            )
+
+
+def _call_with_float(callback: Callable[[float], object], x: Array) -> None:
+    callback(float(x))
 
 
 class ByRow(NamedTuple):
@@ -106,7 +112,7 @@ class Sparse:
         totals, energies = lax.optimization_barrier(
             _column_sums(d_logits, dtype, in_strips=self.is_cpu)
         )
-        classes, blocks, is_sparse = self._choose(energies, targets, block := _block_size(vocab))
+        classes, blocks, is_sparse = self._choose(energies, targets, block := block_size(vocab))
         is_tail = jnp.full(vocab, is_sparse).at[classes].set(False, mode="drop")
         tail = _factors(d_logits, *(jnp.where(is_tail, x, 0) for x in (totals, energies)))
         left, right = (jnp.where(is_sparse, x, 0) for x in tail)
@@ -171,7 +177,7 @@ class Sparse:
     def _add_blocks(
         self, head: Head[Array], d_logits: Array, classes: Array, blocks: Array, sums: Gradients
     ) -> tuple[Gradients, Gradients]:
-        matmuls, dtypes, size = self.dense.matmuls, self.dense.dtypes, _block_size(classes.size)
+        matmuls, dtypes, size = self.dense.matmuls, self.dense.dtypes, block_size(classes.size)
         wide = dtypes.with_rows(jax.tree.map(lambda _: matmuls.sum_dtype, dtypes))
 
         def add_block(i: Array, sums: Gradients) -> Gradients:
@@ -187,7 +193,7 @@ class Sparse:
         return jax.tree.map(jnp.astype, sums.of_rows(), dtypes.of_rows()), sums.of_classes()
 
 
-def _block_size(vocab: int) -> int:
+def block_size(vocab: int) -> int:
     size = -(-vocab // BLOCKS)
     return size if size < 8 * ALIGNMENT else round(size / ALIGNMENT) * ALIGNMENT
 

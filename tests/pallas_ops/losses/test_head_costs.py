@@ -1,13 +1,14 @@
 """What the LM-head loss costs beside plain JAX, counted from code that is compiled for H100s."""
 
 import functools
+import math
 
 import jax
 import numpy as np
 import pytest
 
 from benchmarks import rivals
-from benchmarks.head_costs import AXIS_TYPES, HEADS, Case, by_row, of_logits
+from benchmarks.head_costs import AXIS_TYPES, HEADS, Case, approximate, by_row, of_logits, quarter
 from pallas_ops import linear_cross_entropy
 from tests import support
 from tests.support.cost_model import costs
@@ -36,7 +37,9 @@ def test_the_cost_model_counts_a_product():
 @pytest.mark.slow
 def test_one_device(head, tokens):
     case = Case(tokens, *head)
-    whole, half, a_few_more = case.costs(linear_cross_entropy, 1, 0.5, 0.51)
+    program = case.compile(linear_cross_entropy)
+    whole, half, a_few_more = (costs(program, math.ceil(x * tokens)) for x in (1, 0.5, 0.51))
+    assert len(program.kernels) == 1
     assert whole.flops == plain(case).flops
     assert whole.temporaries <= 1.1 * plain(case).temporaries + 50e6
     assert whole.seconds <= 1.03 * plain(case).seconds
@@ -79,6 +82,16 @@ def test_logits_that_the_compiler_splits_are_not_gathered():
 def test_a_cotangent_for_each_row():
     whole, half = Case(16384).costs(by_row, 1, 0.5)
     assert (whole.flops, half.flops) == (4 * PRODUCT, 2 * PRODUCT) and whole.temporaries <= 0.8e9
+
+
+@pytest.mark.slow
+def test_a_tolerance_beats_three_matmuls():
+    case = Case(16384)
+    program = case.compile(approximate)
+    few, every = (costs(program, 16384, kept_classes=n) for n in (quarter(case.vocab), None))
+    assert few.flops == pytest.approx(1.5 * PRODUCT, rel=0.01) and few.temporaries <= 2.17e9
+    assert few.seconds <= 0.6 * plain(case).seconds < every.seconds <= 1.1 * plain(case).seconds
+    assert len(program.kernels) == 1
 
 
 @pytest.mark.slow
