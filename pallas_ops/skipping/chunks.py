@@ -36,6 +36,7 @@ class Problem(NamedTuple):
     gradient_bytes: int  # For one element of the weight's gradient, or 0 if there is none.
     sum_bytes: int  # The same for the sum over chunks, or 0 if that is the gradient itself.
     devices: int  # That split the rows, and so share the weight's gradient afterwards.
+    is_gathered: bool = False  # Whether the weight is a copy, whose place its gradient can take.
 
 
 def _even(length: int, most: int) -> int:
@@ -65,8 +66,8 @@ def rows_in_a_chunk(machine: Machine, problem: Problem) -> int:
 
     in_chunks = elements * problem.sum_bytes + (most * row_bytes if most > spare_rows else 0)
     at_once = problem.rows * row_bytes
-    if problem.devices > 1 and problem.sum_bytes:  # Until it is shared, it is a temporary too.
-        at_once += gradient_bytes
+    if problem.devices > 1 and problem.sum_bytes and not problem.is_gathered:
+        at_once += gradient_bytes  # Until it is shared, it is a temporary too.
     return problem.rows if at_once <= in_chunks else _even(problem.rows, most)
 
 

@@ -118,7 +118,10 @@ class _Walk(NamedTuple):
         if name == "masked_map_by":
             return math.ceil(self.kept_rows / step)
         scopes = filter(None, (self._scope(x) for x in nodes.values() if x.op == "while"))
-        steps = {name: step for other, name, step in scopes if other == caller}
+        own = [(name, step) for other, name, step in scopes if other == caller]
+        if name == "rows":
+            return step == min(size for _, size in own if size >= self.kept_rows)
+        steps = dict(own)
         size, piece = steps["chunks_of"], steps.get("rest_by", steps["chunks_of"])
         chunks = (self.kept_rows + size - 1 - (size - 1) // piece * piece) // size
         rest = max(self.kept_rows - chunks * size, 0)

@@ -4,6 +4,7 @@ They move logits between the matmuls and a function that they are given, and kno
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias, cast
 
@@ -96,6 +97,9 @@ class Loop(NamedTuple):
             gradient_bytes=gradient,
             sum_bytes=wide if 0 < gradient < (wide := matmuls.sum_dtype.itemsize) else 0,
             devices=self.shard.row_devices,
+            is_gathered=self.dtypes.weight is not None
+            and self.dtypes.weight == heads[0].weight.dtype
+            and any(set(dims) == set("vh") for dims, _ in self.shard.scattered),
         )
 
     def logits(self, heads: Heads, adapter_logits: AdapterLogits | None = None) -> list[Array]:
@@ -142,6 +146,17 @@ def _shortest(sizes: Sequence[int], count: Array, work: Callable[[int], Tree]) -
     return lax.switch(index, branches)
 
 
+def _shortest_in_place(
+    sizes: Sequence[int], count: Array, work: Callable[[int, Tree], Tree], carry: Tree
+) -> Tree:
+    """Likewise, as loops of one trip or none. XLA would keep a branch's operands until it ends."""
+    for least, size in itertools.pairwise([-1, *sizes]):
+        trips = ((least < count) & (count <= size)).astype(jnp.int32)
+        with jax.named_scope(f"rows_{size}"):
+            carry = lax.fori_loop(jnp.int32(0), trips, lambda _, x, n=size: work(n, x), carry)
+    return carry
+
+
 def _backend(loop: Loop, is_full: bool) -> Backend:
     """A kernel takes seconds to compile for each shape, so only the full size gets one."""
     is_xla = not is_full and loop.backend.name != "reference"
@@ -149,20 +164,18 @@ def _backend(loop: Loop, is_full: bool) -> Backend:
 
 
 def _backward_matmuls(
-    loop: Loop, machine: Machine | None, full_chunks: int | None, partial_chunks: int
+    loop: Loop, machine: Machine | None, count: int | None, shorter: Sequence[int]
 ) -> Dense | Sparse:
-    """For at most so many chunks. None is a symbolic number."""
+    """For at most `count` full chunks, or a symbolic number, and the `shorter` sizes of one."""
     matmuls, is_cpu = loop.matmuls[0], machine is chunks.CPU
     block = None if machine is None else machine.class_block
     # Sums over chunks are wide, and rounded once.
     sums = jax.tree.map(lambda _: matmuls.sum_dtype, loop.dtypes).with_rows(loop.dtypes)
-    if not loop.tolerance or machine is None or full_chunks is None:
-        return (
-            Dense(matmuls, loop.dtypes, None) if full_chunks == 1 else Dense(matmuls, sums, block)
-        )
-    if not is_cpu and full_chunks <= MAX_NARROW_CHUNKS:  # The blocks of classes need that memory.
+    if not loop.tolerance or machine is None or count is None:
+        return Dense(matmuls, loop.dtypes, None) if count == 1 else Dense(matmuls, sums, block)
+    if not is_cpu and count <= MAX_NARROW_CHUNKS:  # The blocks of classes need that memory.
         sums = jax.tree.map(lambda x, wide: x if x == jnp.bfloat16 else wide, loop.dtypes, sums)
-    count = full_chunks + partial_chunks
+    count += len(shorter[1:]) if count > 1 else 0
     return Sparse(Dense(matmuls, sums, block), loop.tolerance, count, loop.shard.axis_name, is_cpu)
 
 
@@ -177,9 +190,7 @@ def _by_rows(
         count = -(-problem.rows // size)
     elif loop.backend.name != "reference" and is_symbolic(heads):
         size, count = loop.chunk_size or SYMBOLIC_CHUNK_SIZE, None
-    backward = _backward_matmuls(
-        loop, machine, count, 0 if count == 1 else max(len(shorter) - 1, 0)
-    )
+    backward = _backward_matmuls(loop, machine, count, shorter)
 
     def finish(stats: PyTree, by_row: PyTree, sums: PyTree) -> ByRows:
         gradients, shares = backward.finish(heads[0], targets, by_row, sums)
@@ -204,6 +215,21 @@ def _by_rows(
     def first(rows: int) -> PyTree:
         return chunk(kept.indices(0, rows), (None, None))
 
+    def zero_totals() -> PyTree:
+        types = jax.eval_shape(lambda: first(size))
+        return vary_over(axes, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), types))
+
+    def over_the_weight(rows: int, totals: PyTree) -> PyTree:
+        """The one chunk. `totals` has the weight in the place of its gradient."""
+        (head, *others), own = take(indices := kept.indices(0, rows))
+        head, matmuls = head._replace(weight=totals[1].weight), loop.matmuls[0]
+        stats, d_logits = step(_backend(loop, rows == size), loop.logits([head, *others]), own)
+        early = matmuls.gradients(head, d_logits, loop.dtypes._replace(weight=None))
+        early, d_logits = lax.optimization_barrier((early, d_logits))  # The weight's last use.
+        d_weight = matmuls.gradients(head, d_logits, Head(None, loop.dtypes.weight)).weight
+        by_row = kept.put(indices, (stats, early.of_rows()), totals[0])
+        return vary_over(axes, (by_row, early.of_classes()._replace(weight=d_weight)))
+
     def full_chunks(trips: Array, totals: Tree) -> Tree:
         if machine is not chunks.ACCELERATOR or all(x.adapter_weight is None for x in heads):
             return kept.fold(trips, size, chunk, totals)
@@ -221,15 +247,17 @@ def _by_rows(
         totals, first = lax.optimization_barrier((totals, jnp.int32(0)))
         return lax.fori_loop(jnp.int32(0), trips, trip, (totals, adapter_logits(first)))[0]
 
-    if count == 1:  # With nothing to add up, the weight's gradient needs no wide sum.
+    step = jax.jit(step, static_argnums=0)  # A full chunk is traced for its types too.
+    if count == 1 and problem.is_gathered and isinstance(backward, Dense):
+        by_row, sums = zero_totals()
+        totals = by_row, sums._replace(weight=heads[0].weight)
+        totals = _shortest_in_place([*shorter, size], kept.count, over_the_weight, totals)
+    elif count == 1:  # With nothing to add up, the weight's gradient needs no wide sum.
         totals = _shortest([*shorter, size], kept.count, first)
     else:
-        step = jax.jit(step, static_argnums=0)  # Traced once for the types and the loop.
-        types = jax.eval_shape(lambda: first(shorter[0] if shorter else size))
-        totals = vary_over(axes, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), types))
         trips = (kept.count + size - 1 - max(shorter, default=0)) // size
         with jax.named_scope(f"chunks_of_{size}"):
-            totals = full_chunks(trips, totals)
+            totals = full_chunks(trips, zero_totals())
         if shorter:  # The rows that would leave much of a last chunk empty.
             rest, piece = kept.count - trips * size, shorter[0]
             with jax.named_scope(f"rest_by_{piece}"):

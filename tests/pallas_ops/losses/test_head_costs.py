@@ -70,6 +70,19 @@ def test_eight_devices(mesh, axes, flax):
     assert 0 < ours.exchanged <= 1.1 * rival.exchanged
 
 
+@sweep(
+    mesh={"2x4": (2, 4), "4x2": (4, 2), "8x1": (8, 1), "1x8": (1, 8)},
+    head={str(width): (width, vocab) for width, vocab in HEADS},
+    tokens=[4096, 8192, 16384],
+    slow={"mesh": "2x4", "head": 4096, "tokens": 4096},
+)
+def test_temporaries_on_a_mesh(mesh, head, tokens):
+    case = Case(tokens, *head, *mesh)
+    (whole, half), rival = case.costs(linear_cross_entropy, 1, 0.5), plain(case)
+    assert whole.temporaries <= max(1.15 * rival.temporaries, rival.temporaries + 0.1e9)
+    assert tokens < 16384 or half.flops <= 0.7 * whole.flops
+
+
 @pytest.mark.slow
 def test_logits_that_the_compiler_splits_are_not_gathered():
     case = Case(16384, fsdp=2, tp=4)
