@@ -6,6 +6,7 @@ bytes need, whichever is longer. Exchanges between devices are counted, and take
 
 import math
 import re
+import statistics
 from typing import NamedTuple
 
 import numpy as np
@@ -102,10 +103,12 @@ class _Walk(NamedTuple):
 
     def _scope(self, loop):
         """A loop whose length is chosen on the device has its step in the name of its scope."""
-        nodes = self.computations[_called(loop, "condition")[0]].values()
-        text = " ".join(x.attributes for x in nodes)
-        found = re.search(r'op_name="([^"]*?)(\w+)_(\d+)/while/cond/\w+"', text)
-        return found and (found[1], found[2], int(found[3]))
+        text = " ".join(x.attributes for x in self.computations[_called(loop, "body")[0]].values())
+        found = re.findall(r'op_name="([^"]*/)?(\w+)_(\d+)/while/body/', text)
+        if not found:
+            return None
+        caller, name, step = statistics.mode(found)  # Some nodes have moved out of inner loops.
+        return caller, name, int(step)
 
     def _trips(self, nodes, loop):
         if trips := _known_trips(loop):
