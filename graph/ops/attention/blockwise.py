@@ -113,8 +113,12 @@ def _map_rows(row: Callable[[Tree], Result], blocks: Tree) -> Result:
 
     XLA merges the equal zeros that all the layers' loops start from, and then makes every layer's
     copy at once. It can't merge those in a branch, and can't tell that this one is always taken.
+    But at a branch, automatic axes may stop splitting the batch.
     """
-    if len(jax.tree.leaves(blocks)[0]) <= FEW_BLOCKS:
+    query = jax.tree.leaves(blocks)[0]
+    (count, batch, *_), mesh = query.shape, jax.typeof(query).sharding.mesh
+    may_be_automatic = jax.device_count() > 1 if mesh.empty else bool(mesh.auto_axes)
+    if count <= FEW_BLOCKS or (batch != 1 and may_be_automatic):
         return lax.map(row, blocks)
     mapped = jax.jit(functools.partial(lax.map, row))
     program, types = jax.make_jaxpr(mapped, return_shape=True)(blocks)

@@ -18,3 +18,14 @@ def test_half_padding_halves_the_matmuls(mesh):
     forward = 2 * rows * 2048 * (2 * 2048 + 2 * 512 + 3 * 8192)
     assert 3 * forward <= whole <= 4 * forward  # Nothing is recomputed twice.
     assert half <= 0.55 * whole
+
+
+@pytest.mark.full
+def test_a_layer_keeps_only_its_input_and_its_gradients():
+    def temporaries(layers):
+        config = dataclasses.replace(padding.LLAMA_1B, num_hidden_layers=layers, vocab_size=256)
+        return padding.compiled_for_h100s(
+            True, (1, 32768), (1, 1), config
+        ).memory.temp_size_in_bytes
+
+    assert temporaries(4) - temporaries(2) <= 2 * (134e6 + 243e6)
