@@ -44,6 +44,7 @@ def log_kept_share(callback: Callable[[float], object]) -> AbstractContextManage
             of the classes, averaged over the kept rows. `jax.effects_barrier()` waits for it.
 
     Examples:
+        >>> from pallas_ops import linear_cross_entropy
         >>> hidden, weight, shares = jnp.ones((1, 8)), jnp.zeros((64, 8)), []
         >>> with log_kept_share(shares.append):
         ...     _ = jax.grad(linear_cross_entropy)(hidden, weight, [0], grad_tolerance=1e-3)
