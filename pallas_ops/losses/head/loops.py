@@ -192,78 +192,112 @@ def _by_rows(
         size, count = loop.chunk_size or SYMBOLIC_CHUNK_SIZE, None
     backward = _backward_matmuls(loop, machine, count, shorter)
 
-    def finish(stats: PyTree, by_row: PyTree, sums: PyTree) -> ByRows:
-        gradients, shares = backward.finish(heads[0], targets, by_row, sums)
-        return stats, jax.tree.map(jnp.astype, gradients, loop.dtypes), shares
-
     if count == 1 and not shorter:
         zeroed = _in_place(heads, targets)
         stats, d_logits = step(loop.backend, loop.logits(zeroed), targets)
-        return finish(stats, *backward.add(zeroed[0], d_logits, targets, None))
+        by_row, sums = backward.add(zeroed[0], d_logits, targets, None)
+    else:
+        kept = KeptRows(loop.backend, targets.labels != DROPPED, padding=size)
+        step = jax.jit(step, static_argnums=0)  # A full chunk is traced for its types too.
+        work = _Chunks(loop, step, backward, heads, targets, kept, size, shorter)
+        if count != 1:
+            totals = work.several(on_accelerator=machine is chunks.ACCELERATOR)
+        elif problem.is_gathered and isinstance(backward, Dense):
+            totals = work.one_over_the_weight()
+        else:  # With nothing to add up, the weight's gradient needs no wide sum.
+            totals = _shortest([*shorter, size], kept.count, work.first)
+        (stats, by_row), sums = totals
+        stats = fill_dropped(targets.labels, stats, 1)
+    gradients, shares = backward.finish(heads[0], targets, by_row, sums)
+    return stats, jax.tree.map(jnp.astype, gradients, loop.dtypes), shares
 
-    kept = KeptRows(loop.backend, targets.labels != DROPPED, padding=size)
-    take, axes = functools.partial(_take, heads=heads, targets=targets), varying_axes(heads)
 
-    def chunk(indices: Array, totals: PyTree, adapters: AdapterLogits | None = None) -> PyTree:
-        """`totals` has what has an entry a row, and the sums. Both may be None at first."""
-        (heads, targets), (by_row, sums) = take(indices), totals
-        backend = _backend(loop, is_full=indices.shape == (size,))
-        stats, d_logits = step(backend, loop.logits(heads, adapters), targets)
-        d_rows, sums = backward.add(heads[0], d_logits, targets, sums)
-        return vary_over(axes, (kept.put(indices, (stats, d_rows), by_row), sums))
+class _Chunks(NamedTuple):
+    """The ways to take the kept rows. Their totals are what has an entry a row, and the sums."""
 
-    def first(rows: int) -> PyTree:
-        return chunk(kept.indices(0, rows), (None, None))
+    loop: Loop
+    step: Step
+    backward: Dense | Sparse
+    heads: Heads
+    targets: Targets
+    kept: KeptRows
+    size: int
+    shorter: Sequence[int]  # The multiples of a part of `size`.
 
-    def zero_totals() -> PyTree:
-        types = jax.eval_shape(lambda: first(size))
-        return vary_over(axes, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), types))
+    def first(self, rows: int) -> PyTree:
+        return self._add(self.kept.indices(0, rows), (None, None))
 
-    def over_the_weight(rows: int, totals: PyTree) -> PyTree:
-        """The one chunk. `totals` has the weight in the place of its gradient."""
-        (head, *others), own = take(indices := kept.indices(0, rows))
-        head, matmuls = head._replace(weight=totals[1].weight), loop.matmuls[0]
-        stats, d_logits = step(_backend(loop, rows == size), loop.logits([head, *others]), own)
-        early = matmuls.gradients(head, d_logits, loop.dtypes._replace(weight=None))
-        early, d_logits = lax.optimization_barrier((early, d_logits))  # The weight's last use.
-        d_weight = matmuls.gradients(head, d_logits, Head(None, loop.dtypes.weight)).weight
-        by_row = kept.put(indices, (stats, early.of_rows()), totals[0])
-        return vary_over(axes, (by_row, early.of_classes()._replace(weight=d_weight)))
+    def several(self, *, on_accelerator: bool) -> PyTree:
+        """Full chunks, and then in parts the rows that would leave much of a last one empty."""
+        kept, size, totals = self.kept, self.size, self._zeros()
+        trips = (kept.count + size - 1 - max(self.shorter, default=0)) // size
+        with jax.named_scope(f"chunks_of_{size}"):
+            if on_accelerator and any(x.adapter_weight is not None for x in self.heads):
+                totals = self._with_adapters_ahead(trips, totals)
+            else:
+                totals = kept.fold(trips, size, self._add, totals)
+        if not self.shorter:
+            return totals
+        rest, part = kept.count - trips * size, self.shorter[0]
+        with jax.named_scope(f"rest_by_{part}"):
+            return kept.fold(-(-rest // part), part, self._add, totals, start=trips * size)
 
-    def full_chunks(trips: Array, totals: Tree) -> Tree:
-        if machine is not chunks.ACCELERATOR or all(x.adapter_weight is None for x in heads):
-            return kept.fold(trips, size, chunk, totals)
+    def one_over_the_weight(self) -> PyTree:
+        """The totals start with the weight in the place of its gradient."""
+        loop, matmuls = self.loop, self.loop.matmuls[0]
 
-        # A GPU's matmul adds a term for free, but XLA lets it only if the term enters the loop's
-        # body. So each trip computes the adapters' logits of the next.
+        def work(rows: int, totals: PyTree) -> PyTree:
+            (head, *others), targets = self._take(indices := self.kept.indices(0, rows))
+            head, backend = (
+                head._replace(weight=totals[1].weight),
+                _backend(loop, rows == self.size),
+            )
+            stats, d_logits = self.step(backend, loop.logits([head, *others]), targets)
+            early = matmuls.gradients(head, d_logits, loop.dtypes._replace(weight=None))
+            early, d_logits = lax.optimization_barrier((early, d_logits))  # The weight's last use.
+            d_weight = matmuls.gradients(head, d_logits, Head(None, loop.dtypes.weight)).weight
+            by_row = self.kept.put(indices, (stats, early.of_rows()), totals[0])
+            return self._typed((by_row, early.of_classes()._replace(weight=d_weight)))
+
+        by_row, sums = self._zeros()
+        totals = by_row, sums._replace(weight=self.heads[0].weight)
+        return _shortest_in_place([*self.shorter, self.size], self.kept.count, work, totals)
+
+    def _take(self, indices: Array) -> tuple[Heads, Targets]:
+        return _take(indices, self.heads, self.targets)
+
+    def _typed(self, totals: Tree) -> Tree:
+        return vary_over(varying_axes(self.heads), totals)
+
+    def _zeros(self) -> PyTree:
+        types = jax.eval_shape(lambda: self.first(self.size))
+        return self._typed(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), types))
+
+    def _add(self, indices: Array, totals: PyTree, adapters: AdapterLogits | None = None) -> PyTree:
+        (heads, targets), (by_row, sums) = self._take(indices), totals
+        backend = _backend(self.loop, is_full=indices.shape == (self.size,))
+        stats, d_logits = self.step(backend, self.loop.logits(heads, adapters), targets)
+        d_rows, sums = self.backward.add(heads[0], d_logits, targets, sums)
+        return self._typed((self.kept.put(indices, (stats, d_rows), by_row), sums))
+
+    def _with_adapters_ahead(self, trips: Array, totals: Tree) -> Tree:
+        """Each trip computes the adapters' logits of the next.
+
+        A GPU's matmul adds a term for free, but XLA lets it only if the term enters the body.
+        """
+
+        def indices(i: Array) -> Array:
+            return self.kept.indices(i * self.size, self.size)
+
         def adapter_logits(i: Array) -> AdapterLogits:
-            return loop.adapter_logits(take(kept.indices(i * size, size))[0])
+            return self.loop.adapter_logits(self._take(indices(i))[0])
 
         def trip(i: Array, carry: tuple[Tree, AdapterLogits]) -> tuple[Tree, AdapterLogits]:
-            totals = chunk(kept.indices(i * size, size), *carry)
-            totals, i = lax.optimization_barrier((totals, i))  # No copy.
+            totals, i = lax.optimization_barrier((self._add(indices(i), *carry), i))  # No copy.
             return totals, adapter_logits(i + 1)
 
         totals, first = lax.optimization_barrier((totals, jnp.int32(0)))
         return lax.fori_loop(jnp.int32(0), trips, trip, (totals, adapter_logits(first)))[0]
-
-    step = jax.jit(step, static_argnums=0)  # A full chunk is traced for its types too.
-    if count == 1 and problem.is_gathered and isinstance(backward, Dense):
-        by_row, sums = zero_totals()
-        totals = by_row, sums._replace(weight=heads[0].weight)
-        totals = _shortest_in_place([*shorter, size], kept.count, over_the_weight, totals)
-    elif count == 1:  # With nothing to add up, the weight's gradient needs no wide sum.
-        totals = _shortest([*shorter, size], kept.count, first)
-    else:
-        trips = (kept.count + size - 1 - max(shorter, default=0)) // size
-        with jax.named_scope(f"chunks_of_{size}"):
-            totals = full_chunks(trips, zero_totals())
-        if shorter:  # The rows that would leave much of a last chunk empty.
-            rest, piece = kept.count - trips * size, shorter[0]
-            with jax.named_scope(f"rest_by_{piece}"):
-                totals = kept.fold(-(-rest // piece), piece, chunk, totals, start=trips * size)
-    (stats, d_rows), sums = totals
-    return finish(fill_dropped(targets.labels, stats, 1), d_rows, sums)
 
 
 def _each_block(vocab: int, size: int, work: Callable[..., Tree], carry: Tree) -> Tree:
