@@ -109,7 +109,7 @@ def unsharded(eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
         return operands
     if name == "shard_map":
         raise ValueError("a shard_map can't run on one device's rows; put it around the call")
-    if name == "differentiable_as":  # One of our ops, which chose its layout as it was traced.
+    if "function" in eqn.params:  # One of our ops, which chose its layout as it was traced.
         return interpret(jax.make_jaxpr(eqn.params["function"])(*operands), operands, unsharded)
     if (inner := callee(eqn)) is not None:
         return interpret(inner, operands, unsharded)

@@ -93,7 +93,7 @@ def follow_rows(
 
     def rule(eqn: JaxprEqn, operands: list[Rows]) -> list[Rows]:
         name, params = eqn.primitive.name, eqn.params
-        if name == "differentiable_as":
+        if "reference" in params:  # A primitive of ours, with a plain formula for its values.
             reference = jax.make_jaxpr(params["reference"])(*params["jaxpr"].in_avals)
             return follow(reference, operands)
         if (inner := callee(eqn)) is not None:

@@ -15,7 +15,7 @@ from .derivatives import differentiable_as
 from .dispatch import Backend, Forms, resolve
 from .jaxprs import primitives
 from .operands import is_symbolic
-from .partition import Signature, dims_of, partition, vary_over, varying_axes
+from .partition import Shard, Signature, dims_of, partition, vary_alike, vary_over, varying_axes
 from .row_axes import PRIME, Layout, Lost, Rows, follow_rows, leading
 
 __all__ = [
@@ -26,10 +26,12 @@ __all__ = [
     "Lost",
     "RowOp",
     "Rows",
+    "Shard",
     "follow_rows",
     "leading",
     "primitives",
     "resolve",
+    "vary_alike",
 ]
 
 

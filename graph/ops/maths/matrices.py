@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 
 from ...op import Array, LinearMap, OnnxOp
-from ..common import widened
+from ..common import is_float, is_integer, widened
+from ..grouped import grouped_linear
 
 
 class MatMul(OnnxOp):
@@ -49,8 +50,8 @@ def _times(factor: float, x: Array) -> Array:
 class GroupedMatMul(OnnxOp):
     """Each row of `x` `[M, K]` times the matrices of `weights` `[G, K, N]` that it selects.
 
-    `group_indices` is `[M, S]`, `bias` is `[G, N]`, and the result is `[M, S, N]`. Every group's
-    result is computed, which keeps the op one matmul under any transform.
+    `group_indices` is `[M, S]`, `bias` is `[G, N]`, and the result is `[M, S, N]`. A row is
+    multiplied only by the matrices that it selects. An index outside `[0, G)` gives NaN.
     """
 
     trans_b: bool | int = False
@@ -62,10 +63,17 @@ class GroupedMatMul(OnnxOp):
     ) -> Array:
         if group_indices.ndim != 2 or group_indices.shape[:1] != x.shape[:1]:
             raise ValueError("group_indices must have a row for each row of x")
-        products = jnp.einsum("mk,gnk->mgn" if self.trans_b else "mk,gkn->mgn", x, weights)
+        if x.ndim != 2 or weights.ndim != 3:
+            raise ValueError("x must be a matrix, and weights a stack of matrices")
+        if not is_integer(group_indices):
+            raise TypeError(f"group_indices must be integers, got {group_indices.dtype}")
         if bias is not None:
-            products += jnp.broadcast_to(bias, products.shape[1:])
-        return jnp.take_along_axis(products, group_indices[..., None], axis=1)
+            bias = jnp.broadcast_to(bias, (weights.shape[0], weights.shape[2 - bool(self.trans_b)]))
+        indices = group_indices.astype(jnp.promote_types(group_indices.dtype, jnp.int32))
+        is_valid = (indices >= 0) & (indices < weights.shape[0])
+        groups = jnp.where(is_valid, indices, -1).astype(jnp.int32)
+        y = grouped_linear(x[:, None], weights, bias, groups, transposed=bool(self.trans_b))
+        return jnp.where(is_valid[..., None], y, jnp.nan) if is_float(y) else y
 
 
 class Einsum(OnnxOp):

@@ -10,6 +10,7 @@ from jax import lax
 
 from ...op import Array, PositiveInt
 from ..common import require_shape, widened
+from ..grouped import grouped_linear
 from .base import MicrosoftOp, required
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -27,7 +28,7 @@ class MoE(MicrosoftOp, product_inputs=(0, 2, 4, 6)):
 
     An expert is `fc2(activation(fc1(x)) · fc3(x))`, with weights `[experts, out, in]`; `fc3` is
     optional. With `swiglu_fusion` it is part of `fc1`: its odd rows for 1, or its second half for
-    2. Every expert sees every token, which keeps the op a few dense matmuls under any transform.
+    2. An expert runs only on its own tokens, however many they are.
     """
 
     k: PositiveInt = 1
@@ -55,27 +56,29 @@ class MoE(MicrosoftOp, product_inputs=(0, 2, 4, 6)):
     ) -> Array:
         (down,) = required(fc2_weights=fc2_weights)
         tokens = lax.collapse(x, 0, x.ndim - 1)
-        require_shape("router_logits", router_logits, (tokens.shape[0], len(fc1_weights)))
+        require_shape("router_logits", router_logits, (tokens.shape[0], fc1_weights.shape[0]))
+        shares, experts = self._route(router_logits)
 
-        def up(weights: Array, bias: Array | None) -> Array:
+        def project(x: Array, weights: Array, bias: Array | None) -> Array:
+            if weights.shape[0] != fc1_weights.shape[0]:
+                raise ValueError("the weights differ in their number of experts")
             require_shape("a bias", bias, weights.shape[:2])
-            y = jnp.einsum("th,eih->tei", tokens, weights)
-            return y if bias is None else y + bias.astype(y.dtype)
+            return grouped_linear(x, weights, bias, experts, transposed=True)
 
-        linear = None if fc3_weights is None else up(fc3_weights, fc3_bias)
-        hidden = self._activated(up(fc1_weights, fc1_bias), linear)
-        shares = self._routing_weights(router_logits).astype(x.dtype)[..., None]
-        # An expert that isn't chosen adds nothing, even if it overflows.
-        y = jnp.einsum("tei,ehi->th", jnp.where(shares > 0, hidden, 0) * shares, down)
-        if fc2_bias is not None:
-            y += shares[..., 0] @ fc2_bias.astype(y.dtype)
-        return y.reshape(x.shape)
+        linear = None if fc3_weights is None else project(tokens[:, None], fc3_weights, fc3_bias)
+        hidden = self._activated(project(tokens[:, None], fc1_weights, fc1_bias), linear)
+        # An expert whose share is 0 adds nothing, even if it overflows.
+        shares = shares[..., None]
+        y = project(jnp.where(shares > 0, hidden, 0), down, fc2_bias)
+        return (widened(y) * shares).sum(1).astype(y.dtype).reshape(x.shape)
 
-    def _routing_weights(self, logits: Array) -> Array:
-        """`[tokens, experts]`: the weight of each expert, which is 0 unless it is chosen."""
-        chosen = jax.nn.one_hot(lax.top_k(logits, self.k)[1], logits.shape[1], dtype=bool).any(1)
-        among = chosen if self.normalize_routing_weights else None
-        return jnp.where(chosen, jax.nn.softmax(widened(logits), where=among), 0)
+    def _route(self, logits: Array) -> tuple[Array, Array]:
+        """The weights and the indices of each token's experts, both `[tokens, k]`."""
+        logits = widened(logits)
+        top, experts = lax.top_k(logits, self.k)
+        among = top if self.normalize_routing_weights else logits
+        largest = lax.stop_gradient(top[:, :1])
+        return jnp.exp(top - largest) / jnp.exp(among - largest).sum(1, keepdims=True), experts
 
     def _activated(self, gate: Array, linear: Array | None) -> Array:
         if self.activation_type in ("swiglu", "geglu"):
