@@ -48,7 +48,7 @@ from ..op.values import (
     to_device,
 )
 from ..passes import prepare_for_compiling, rewrite
-from ..passes.adapters import adapter_names
+from ..passes.adapters import adapter_names, former_names, renamed
 from ..passes.checkpointing import run_checkpointed
 from ..passes.modes import depends_on_mode, in_mode
 from ..passes.naming import listing
@@ -103,6 +103,10 @@ class Model:
         return list(dict.fromkeys(statistics_problems(self.graph)))
 
     @functools.cached_property
+    def _former_names(self) -> dict[str, str]:
+        return former_names(self._source)
+
+    @functools.cached_property
     def _full_precision(self) -> frozenset[Node]:
         is_mixed = self.graph.policy.compute_dtype is not None
         return frozenset(full_precision_nodes(self.graph) if is_mixed else ())
@@ -147,6 +151,7 @@ class Model:
         """
         if not isinstance(checkpoint, Mapping):
             raise TypeError(f"load: expected one flat dict, got {type(checkpoint).__name__}.")
+        checkpoint = renamed(checkpoint, self._former_names)
         arrays = {name: _as_array(checkpoint[name]) for name in self.weights if name in checkpoint}
         if key is not None:
             for name in sorted(adapter_names(self._source) - arrays.keys()):
@@ -188,7 +193,7 @@ class Model:
             raise TypeError("apply: training must be a Python bool; make it static under jit.")
         if training and self._for_training:
             return self._for_training.apply(params, state, *inputs, training=True, key=key)
-        policy = self.graph.policy
+        policy, params = self.graph.policy, renamed(params, self._former_names)
         if problems := unknown_weights([*params, *state], self.weights, policy.dropped):
             raise ValueError(f"The weights do not fit the model:{listing(problems)}")
         if training and self._statistics_problems:

@@ -53,6 +53,7 @@ if TYPE_CHECKING:  # The same, for editors and type checkers.
     from .spatial.convolution import *
     from .spatial.detection import *
     from .spatial.images import *
+    from .spatial.low_rank import *
     from .spatial.padding import *
     from .spatial.pooling import *
     from .spatial.pooling_layers import *

@@ -3,6 +3,10 @@
 import re
 from collections.abc import Iterable
 
+#: What exporters call a tensor that they computed, such as the transpose of a weight.
+MADE_UP_NAME = re.compile(
+    r"\d+|onnx::.*|(val|_v|t|permute|transpose)_\d+|const_.*__\d+|.*(_output_\d+|_transposed)"
+)
 _MAX_LISTED = 40
 
 

@@ -14,7 +14,7 @@ def matmul_flops(function, *arrays):
 
     def rule(eqn, operands):
         name, params = eqn.primitive.name, eqn.params
-        if inner := (params["jaxpr"] if name == "grouped_matmul" else callee(eqn)):
+        if inner := (params["jaxpr"] if "reference" in params else callee(eqn)):
             return interpret(inner, operands, rule)
         if name == "while":
             first = params["cond_nconsts"]

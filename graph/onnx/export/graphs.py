@@ -19,6 +19,7 @@ from ...ir.signature import completed, unknown_weights, weight_problems
 from ...op import Op, Weight
 from ...op.application import as_tuple
 from ...op.values import canonical, is_float
+from ...passes.adapters import former_names, renamed
 from ...passes.modes import in_mode
 from .. import records
 from ..errors import OnnxError
@@ -56,7 +57,8 @@ def export_onnx(
     """
     if not isinstance(graph, Graph):
         raise TypeError(f"export_onnx: expected a graph, before it is compiled, got {graph!r}.")
-    action, declared, given = "can't export the graph", graph.weights(), {**state, **params}
+    action, declared = "can't export the graph", graph.weights()
+    given = renamed({**state, **params}, former_names(graph))
     problems = weight_problems(declared, given)
     problems += unknown_weights(given, declared, graph.policy.dropped)
     if problems or not graph.outputs:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from ...passes.naming import MADE_UP_NAME
 from ..records import Settings, recorded_settings
 from ..weights import Stored
 
@@ -24,9 +25,6 @@ _FX_CALL = re.compile(r"%(\w+) : .*?target=torch\.ops\.aten\.([\w.]+)\]\(args = 
 _BATCH_NORM_IN_TRAINING = "_native_batch_norm_legit_functional.default"
 _TRAINING_CALLS = (_BATCH_NORM_IN_TRAINING, "native_dropout.default")
 _ATTRIBUTE_PATH = re.compile(r"([\w-]+\.)*[^\W\d]\w*")
-_MADE_UP_NAME = re.compile(
-    r"\d+|onnx::.*|(val|_v|t|permute|transpose)_\d+|const_.*__\d+|.*(_output_\d+|_transposed)"
-)
 
 
 class Attribute(NamedTuple):
@@ -132,7 +130,7 @@ class Provenance:
             return tensor.name not in self.attributes
         if self.is_pytorch:
             return not self.has_attribute_name(tensor.name)
-        return bool(_MADE_UP_NAME.fullmatch(tensor.name))
+        return bool(MADE_UP_NAME.fullmatch(tensor.name))
 
     def owner(self, tensor: Stored) -> str:
         """The path of the module that holds a tensor, as far as its own records say."""

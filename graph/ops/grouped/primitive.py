@@ -1,8 +1,11 @@
 """The grouped matmul and its weight gradient, as one primitive.
 
 JAX can't transpose a loop whose length depends on data, and a `custom_vjp` has no forward mode.
-But both functions are bilinear, and the transposes of each are these two again, so one pair of rules
-gives every derivative. `RowOp` splits the rows and the groups over devices.
+But both functions are bilinear, and the transposes of each are these two again, so one pair of
+rules gives every derivative. `RowOp` splits the rows and the groups over devices.
+
+The operands are the two factors, the groups, and the layer's weights. Those last are never read:
+they say how the weight gradient is shaped and sharded.
 """
 
 from __future__ import annotations
@@ -41,13 +44,13 @@ def grouped_linear(
     dtype = jnp.result_type(x, weights)
     x = jnp.broadcast_to(x.astype(dtype), (*groups.shape, x.shape[-1]))
     options = _Options(False, transposed, 0, jax.config.jax_default_matmul_precision)
-    y = _call(options, *vary_alike((x, weights.astype(dtype), groups)))
+    x, weights, groups = vary_alike((x, weights.astype(dtype), groups))
+    y = _call(options, x, weights, groups, weights)
     return y if bias is None else y + _gather(bias.astype(dtype), groups)
 
 
 class _Options(NamedTuple):
-    #: The operands are `x`, `y`, `groups`, and an array that only shapes and places the result.
-    #: Otherwise they are `x`, `weights` and `groups`.
+    #: The factors are two arrays of rows, and the result is like the weights.
     is_outer: bool
     transposed: bool
     #: How many axes `vmap` has put in front of every operand.
@@ -58,6 +61,7 @@ class _Options(NamedTuple):
 
 class _Mapped(Protocol):
     size: int
+    explicit_mesh_axis: tuple[str, ...] | None
 
 
 _grouped = type(lax.add_p)("grouped_matmul")
@@ -89,6 +93,8 @@ def _as_list(form: Callable[..., Array], options: _Options) -> Callable[..., lis
 
 
 def _loops(options: _Options, *operands: Array) -> Array:
+    operands = operands if options.is_outer else operands[:3]
+
     def local(backend: Backend, *operands: Array, shard: Shard) -> Array:
         if options.is_outer:
             return tiles.outer(*operands, shard=shard)
@@ -99,10 +105,10 @@ def _loops(options: _Options, *operands: Array) -> Array:
     return RowOp(local, *dims)(resolve("grouped_matmul", "xla"), *operands, rank=operands[2].ndim)
 
 
-def _formula(options: _Options, x: Array, other: Array, groups: Array, *like: Array) -> Array:
+def _formula(options: _Options, x: Array, other: Array, groups: Array, like: Array) -> Array:
     """The same values with a matrix for each row. It is analysed, and never runs."""
     if options.is_outer:
-        return jnp.zeros_like(*like).at[groups].add(x[..., None] * other[..., None, :])
+        return jnp.zeros_like(like).at[groups].add(x[..., None] * other[..., None, :])
     return (x[..., None] * _gather(other.mT if options.transposed else other, groups)).sum(-2)
 
 
@@ -110,6 +116,11 @@ def _gather(by_group: Array, groups: Array) -> Array:
     placement = jax.typeof(groups).sharding  # Under explicit axes a gather must be told.
     sharding = placement if placement.mesh.explicit_axes else None
     return by_group.at[groups].get(mode="clip", out_sharding=sharding)
+
+
+def _placed(x: Array, spec: jax.P) -> Array:
+    mesh = jax.typeof(x).sharding.mesh
+    return jax.reshard(x, jax.NamedSharding(mesh, spec)) if mesh.explicit_axes else x
 
 
 def _run(*operands: Array, jaxpr: ClosedJaxpr, **_: object) -> Array:
@@ -137,20 +148,21 @@ def _transpose(
     cotangent: Array, *operands: Array, options: _Options, **_: object
 ) -> list[Array | None]:
     position = 0 if ad.is_undefined_primal(operands[0]) else 1
-    wanted, other, groups = operands[position].aval, operands[1 - position], operands[2]
+    wanted, other, (groups, like) = operands[position].aval, operands[1 - position], operands[2:]
     cotangent = ad.instantiate_zeros(cotangent)
+    if ad.is_undefined_primal(like):  # Under `jax.linear_transpose`.
+        like = ad.instantiate_zeros(ad.Zero(like.aval))
     if options.is_outer:
-        matmul = options._replace(is_outer=False, transposed=position == 0)
-        gradient = _call(matmul, other, cotangent, groups)
+        options, factors = (
+            options._replace(is_outer=False, transposed=not position),
+            (other, cotangent),
+        )
     elif position == 0:
-        flipped = options._replace(transposed=not options.transposed)
-        gradient = _call(flipped, cotangent, other, groups)
+        options, factors = options._replace(transposed=not options.transposed), (cotangent, other)
     else:
-        pair = (cotangent, other) if options.transposed else (other, cotangent)
-        like = ad.instantiate_zeros(ad.Zero(wanted))
-        gradient = _call(options._replace(is_outer=True), *pair, groups, like)
-    if (mesh := jax.typeof(gradient).sharding.mesh).explicit_axes:
-        gradient = jax.reshard(gradient, jax.NamedSharding(mesh, wanted.sharding.spec))
+        factors = (cotangent, other) if options.transposed else (other, cotangent)
+        options = options._replace(is_outer=True)
+    gradient = _placed(_call(options, *factors, groups, like), wanted.sharding.spec)
     return [gradient if i == position else None for i in range(len(operands))]
 
 
@@ -161,14 +173,14 @@ def _batch(
     if all(axis is None for axis in axes):
         return _grouped.bind(*operands, **params), None
 
-    def along(position: int, chosen: slice) -> tuple[Array, ...]:
-        move = jax.vmap(lambda *xs: xs, tuple(axes[chosen]), position, axis_size=mapped.size)
-        return move(*operands[chosen])
+    def leading(i: int) -> Array:
+        x = batching.bdim_at_front(operands[i], axes[i], mapped.size)
+        return _placed(x, jax.P(mapped.explicit_mesh_axis, *jax.typeof(x).sharding.spec[1:]))
 
-    if not options.is_outer and axes[1] is None:  # With shared weights there are only more rows.
-        x, groups = along(options.mapped, slice(0, None, 2))
-        return _call(options, x, operands[1], groups), options.mapped
-    return _call(options._replace(mapped=options.mapped + 1), *along(0, slice(None))), 0
+    if not options.is_outer and axes[1] is axes[3] is None:  # Shared weights only get more rows.
+        x, groups = (jnp.moveaxis(leading(i), 0, options.mapped) for i in (0, 2))
+        return _call(options, x, operands[1], groups, operands[3]), options.mapped
+    return _call(options._replace(mapped=options.mapped + 1), *map(leading, range(4))), 0
 
 
 _grouped.def_impl(_run_eagerly)

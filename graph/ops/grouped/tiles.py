@@ -6,13 +6,14 @@ nothing, and neither does a row whose group is on another device.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_ops.core.rowwise import Shard
+from pallas_ops.core.rowwise import Shard, vary_alike
 
 # A unit is a quarter of the mean group, so padding adds at most a quarter to the flops.
 _UNITS_IN_MEAN = 4
@@ -52,6 +53,15 @@ def _take(x: Array, rows: Array) -> Array:
     return x.at[rows].get(mode="fill", fill_value=0)
 
 
+class _Tiles(NamedTuple):
+    """Tiles of one size, with room for as many as there could be."""
+
+    count: Array
+    groups: Array
+    #: `[tiles, size]`. A spare place holds an index past the end.
+    rows: Array
+
+
 def _each_tile(
     step: Callable[[Array, Array, Array], Array],
     carry: Array,
@@ -59,29 +69,42 @@ def _each_tile(
     weights: Array,
     shard: Shard,
 ) -> Array:
-    """`carry = step(carry, group, rows)` for each tile. Spare places index past the end."""
-    num_rows, num_groups = groups.shape[0], weights.shape[0]
-    mean = num_rows // (num_groups * math.prod(map(lax.axis_size, shard.axis_name)))
+    """`carry = step(carry, group, rows)` for each tile."""
+    num_groups = weights.shape[0]
+    mean = groups.shape[0] // (num_groups * math.prod(map(lax.axis_size, shard.axis_name)))
     unit = max((mean if isinstance(mean, int) else _TYPICAL_GROUP) // _UNITS_IN_MEAN, 1)
     if shard.axis_name:
         groups -= lax.axis_index(shard.axis_name) * num_groups
+
+    def body(tiles: _Tiles, i: Array, carry: Array) -> Array:
+        pick = functools.partial(lax.dynamic_index_in_dim, index=i, keepdims=False)
+        return step(carry, pick(tiles.groups), pick(tiles.rows))
+
+    carry, _ = vary_alike((carry, groups))
+    for tiles in _plan(groups, num_groups, unit):
+        with jax.named_scope(f"groups_by_{tiles.rows.shape[1]}"):
+            carry = lax.fori_loop(jnp.int32(0), tiles.count, functools.partial(body, tiles), carry)
+    return carry
+
+
+def _plan(groups: Array, num_groups: int, unit: int) -> Iterator[_Tiles]:
+    """Rounds each group up to whole units, and covers it with the largest tiles that fit.
+
+    It depends on the groups alone, so XLA computes it once for all the matmuls of a layer.
+    """
+    num_rows = groups.shape[0]
     groups = jnp.where(groups < 0, num_groups, groups)  # Rows without a group here go last.
     _, order = lax.sort_key_val(groups, lax.iota(jnp.int32, num_rows))
     lengths = jnp.zeros(num_groups, jnp.int32).at[groups].add(1, mode="drop")
     stops = jnp.cumsum(lengths, dtype=jnp.int32)
-
-    def tile(size: int, firsts: Array, ends: Array, i: Array, carry: Array) -> Array:
-        group = jnp.sum(ends <= i, dtype=jnp.int32)
-        places = firsts[group] + i * size + lax.iota(jnp.int32, size)
-        rows = jnp.where(places < stops[group], order.at[places].get(mode="clip"), num_rows)
-        return step(carry, group, rows)
-
     starts, units = stops - lengths, (lengths + unit - 1) // unit
     for multiple in _TILES:
         size, counts, units = multiple * unit, units // multiple, units % multiple
-        ends = jnp.cumsum(counts, dtype=jnp.int32)
-        body = functools.partial(tile, size, starts - (ends - counts) * size, ends)
-        with jax.named_scope(f"groups_by_{size}"):
-            carry = lax.fori_loop(jnp.int32(0), ends[-1], body, carry)
+        room = (num_rows // unit + num_groups) // multiple + 1
+        tile, ends = lax.iota(jnp.int32, room), jnp.cumsum(counts, dtype=jnp.int32)
+        group = jnp.sum(ends[:-1] <= tile[:, None], 1, jnp.int32)
+        first = (starts - (ends - counts) * size)[group] + tile * size
+        places = first[:, None] + lax.iota(jnp.int32, size)[None]
+        rows = jnp.where(places < stops[group, None], order.at[places].get(mode="clip"), num_rows)
+        yield _Tiles(ends[-1], group, rows)
         starts += counts * size
-    return carry

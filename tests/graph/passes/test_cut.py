@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from graph import cut, load_onnx, lora, ops
+from graph import Graph, cut, load_onnx, lora, ops
 from tests.graph.helpers import KEY, graph_of, normal
 from tests.support.closeness import assert_close
 from tests.support.onnx_models import parse
@@ -93,3 +93,47 @@ def test_a_value_goes_by_its_name_in_the_file():
     }"""
     model = cut(load_onnx(parse(text, w=W)), "hidden").compile()
     assert_close(model.apply(*model.init(KEY), X)[0], HIDDEN)
+
+
+@pytest.fixture(scope="module")
+def modules():
+    """The first layer also makes a cache, a mask that the second reads, and a shape."""
+    text = """g (float[N, 4] x) => (float y, float cache) {
+        ["/encoder/layer.0/mask/Abs"] mask = Abs(x)
+        ["/encoder/layer.0/Neg"] cache = Neg(mask)
+        ["/encoder/layer.0/Mul"] masked = Mul(x, mask)
+        ["/encoder/layer.0/dense/MatMul"] first = MatMul(masked, w)
+        ["/encoder/layer.0/Shape"] shape = Shape(first)
+        ["/encoder/layer.1/Reshape"] same = Reshape(first, shape)
+        ["/encoder/layer.1/dense/MatMul"] second = MatMul(mask, w)
+        ["/encoder/layer.1/Add"] sum = Add(same, second)
+        ["/head/Tanh"] y = Tanh(sum)
+    }"""
+    return load_onnx(parse(text, w=W))
+
+
+def test_a_module_stands_for_its_result(modules):
+    first = (X * abs(X)) @ W
+    front = cut(modules, ["encoder.layer.0", "layer.0.mask", "encoder", r"layer\.[1-9]"])
+    assert front.output_names[:2] == ["encoder.layer.0", "layer.0.mask"]
+    assert_close(run(front, X), [first, abs(X), *[first + abs(X) @ W] * 2])
+    assert_close(run(cut(modules, "head", "encoder"), HIDDEN), np.tanh(HIDDEN))
+
+
+def test_a_scope_stands_for_all_of_its_results_with_their_adapters():
+    g = Graph()
+    x = g.input("float32", (3, 4))
+    with g.name_scope("block"):
+        pair = [ops.Linear(4, 2)(x, name=name) for name in "ab"]
+    g.output(pair[0] + pair[1])
+    part = cut(lora(g, "b$", rank=1), "block")
+    assert part.output_names == ["block", "block:1"]
+    assert [part.tensor(name).name for name in part.output_names] == ["block.a", "block.b.lora"]
+
+
+def test_a_path_must_be_that_of_one_module(modules):
+    with pytest.raises(ValueError, match=r"any of these modules:\n  encoder.layer.0.dense\n"):
+        cut(modules, "dense")
+    for name in "layer.2", "coder", "layer(":
+        with pytest.raises(ValueError, match=r"Nor is it a module:\n  encoder\n  head\n"):
+            cut(modules, name)

@@ -244,8 +244,8 @@ def test_the_passes_commute():
 
 def test_bad_arguments():
     g, _ = resnet()
-    with pytest.raises(ValueError, match=r"'conv' matches no .*\n  fc, fc.weight$"):
-        lora(g, "conv", rank=2)
+    with pytest.raises(ValueError, match=r"'bn' matches no .*\n  layer0.conv, (?s:.*)fc.weight$"):
+        lora(g, "bn", rank=2)
     with pytest.raises(ValueError, match="The candidates: none"):
         lora(graph_of(lambda x: x @ x.T, X), "", rank=2)
     for options in ({"rank": 0}, {"rank": 1.5}, {"rank": 2, "alpha": 0}):

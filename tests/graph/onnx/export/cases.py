@@ -115,6 +115,12 @@ CASES = [
     (ops.AtanOfRatio(), X, np.round(X)),
     (ops.Linear(7, 3), X),
     (lambda x: ops.LowRankUpdate(2)(x, x, normal(2, 7), normal(7, 2)), X),
+    (
+        lambda x: ops.LowRankConvUpdate(ops.Conv((3,), pads=(1, 1), group=2), 2)(
+            x, x, normal(3, 2, 3), normal(4, 3, 1)
+        ),
+        IMAGES[1],
+    ),
     (ops.Embedding(4, 3, padding_idx=1), ROWS),
     (lambda x: (ops.Flatten()(x), ops.Flatten(0, 1)(x), ops.Flatten(-2, -1)(x)), IMAGES[2]),
     (ops.Dropout(), X),

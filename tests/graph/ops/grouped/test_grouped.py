@@ -89,6 +89,7 @@ XS, WS, MANY = np.stack([X, -X / 2], 1), np.stack([W, W[::-1]]), np.stack([GROUP
 TRANSFORMS = {
     "jvp": lambda f: jax.jvp(f, (X, W), (X[::-1], W[::-1])),
     "second order": lambda f: jax.grad(penalty_of(f), (0, 1))(X / 2, W / 2),
+    "linear_transpose": lambda f: jax.linear_transpose(lambda w: f(X, w), W)(normal(24, 2, 8)),
     "hessian": lambda f: jax.hessian(lambda w: loss_of(f)(X, w))(W),
     "second order in a scan": lambda f: in_scan(f)(X, W),
     "vmap of rows": lambda f: jax.vmap(f, (1, None, 0))(XS, W, MANY),
@@ -240,7 +241,7 @@ def test_vmap_over_an_axis_that_is_split(axes):
 @pytest.mark.full
 @pytest.mark.parametrize("axes", ["explicit", "automatic"])
 def test_gpus_that_split_tokens_and_experts_gather_neither(axes):
-    mesh = gpu_mesh((2, 2), ("data", "model"), AXES[axes])
+    mesh = gpu_mesh(AXES[axes][0], data=2, model=2)
     shapes = (512, 64), (512, 16), (16, 32, 64), (16, 32), (16, 64, 32), (16, 64)
     arrays = [
         jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=sharding)
