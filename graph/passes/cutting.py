@@ -5,6 +5,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
+from .. import ops
 from ..ir import Edge, Graph, Node, Tensor
 from ..ir.analysis import live_nodes, value_producers
 from ..op.sources import Input
@@ -73,19 +74,15 @@ def _edges_called(graph: Graph, name: str) -> list[Edge]:
     try:
         return [graph.tensor(name).edge]
     except ValueError as error:
-        unknown = error
+        unknown = str(error)
     nodes = live_nodes(graph, keep=() if graph.outputs else graph.nodes)
     paths = dict.fromkeys(path for node in nodes for path in scopes(node) if path != node.name)
     found = [name] if name in paths else _ending_in(name, list(paths))
     if len(found) > 1:
         raise ValueError(f"cut: {name!r} could be any of these modules:{listing(found)}")
     if not found:
-        outermost_first = sorted(paths, key=lambda path: len(re.findall("[./]", path)))
-        raise (
-            ValueError(f"{unknown} Nor is it a module:{listing(outermost_first)}")
-            if paths
-            else unknown
-        )
+        listed = listing(sorted(paths, key=lambda path: len(re.findall("[./]", path))))
+        raise ValueError(f"{unknown} Nor is it a module:{listed}" if paths else unknown)
     return _results_of(graph, nodes, found[0])
 
 
@@ -108,8 +105,10 @@ def _results_of(graph: Graph, nodes: list[Node], path: str) -> list[Edge]:
     for node in nodes:
         if isinstance(node.op, Input) or from_inputs.intersection(value_producers(node)):
             from_inputs.add(node.index)
-    members = {node.index for node in nodes if path in scopes(node)}
-    members = members & from_inputs or members
+    # A quantiser is named after the value that it reads, but serves the next module.
+    quantisers = ops.QuantizeLinear | ops.DynamicQuantizeLinear
+    members = {x.index for x in nodes if path in scopes(x) and not isinstance(x.op, quantisers)}
+    members = members & from_inputs or members  # A module of weights alone has no other.
     last, feeding = list[int](), set[int]()
     for node in reversed(nodes):
         if node.index in members and node.index not in feeding:

@@ -97,13 +97,14 @@ def test_a_value_goes_by_its_name_in_the_file():
 
 @pytest.fixture(scope="module")
 def modules():
-    """The first layer also makes a cache, a mask that the second reads, and a shape."""
-    text = """g (float[N, 4] x) => (float y, float cache) {
+    """The first layer also makes a cache, a mask that the second reads, a shape and codes."""
+    text = """g (float[N, 4] x) => (float y, float cache, float scale) {
         ["/encoder/layer.0/mask/Abs"] mask = Abs(x)
         ["/encoder/layer.0/Neg"] cache = Neg(mask)
         ["/encoder/layer.0/Mul"] masked = Mul(x, mask)
         ["/encoder/layer.0/dense/MatMul"] first = MatMul(masked, w)
         ["/encoder/layer.0/Shape"] shape = Shape(first)
+        ["/encoder/layer.0/Quantize"] codes, scale, zero = DynamicQuantizeLinear(first)
         ["/encoder/layer.1/Reshape"] same = Reshape(first, shape)
         ["/encoder/layer.1/dense/MatMul"] second = MatMul(mask, w)
         ["/encoder/layer.1/Add"] sum = Add(same, second)
