@@ -118,9 +118,11 @@ def _gather(by_group: Array, groups: Array) -> Array:
     return by_group.at[groups].get(mode="clip", out_sharding=sharding)
 
 
-def _placed(x: Array, spec: jax.P) -> Array:
-    mesh = jax.typeof(x).sharding.mesh
-    return jax.reshard(x, jax.NamedSharding(mesh, spec)) if mesh.explicit_axes else x
+def _placed(x: Array, spec: jax.P, beside: Sequence[Array] = ()) -> Array:
+    """`x` under `spec`, if it or an array beside it is on a mesh with explicit axes."""
+    meshes = (jax.typeof(array).sharding.mesh for array in (x, *beside))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    return x if mesh is None else jax.reshard(x, jax.NamedSharding(mesh, spec))
 
 
 def _run(*operands: Array, jaxpr: ClosedJaxpr, **_: object) -> Array:
@@ -175,7 +177,8 @@ def _batch(
 
     def leading(i: int) -> Array:
         x = batching.bdim_at_front(operands[i], axes[i], mapped.size)
-        return _placed(x, jax.P(mapped.explicit_mesh_axis, *jax.typeof(x).sharding.spec[1:]))
+        spec = jax.P(mapped.explicit_mesh_axis, *jax.typeof(x).sharding.spec[1:])
+        return _placed(x, spec, operands)
 
     if not options.is_outer and axes[1] is axes[3] is None:  # Shared weights only get more rows.
         x, groups = (jnp.moveaxis(leading(i), 0, options.mapped) for i in (0, 2))

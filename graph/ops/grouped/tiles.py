@@ -72,7 +72,7 @@ def _each_tile(
     """`carry = step(carry, group, rows)` for each tile."""
     num_groups = weights.shape[0]
     mean = groups.shape[0] // (num_groups * math.prod(map(lax.axis_size, shard.axis_name)))
-    unit = max((mean if isinstance(mean, int) else _TYPICAL_GROUP) // _UNITS_IN_MEAN, 1)
+    mean = max(mean, 1) if isinstance(mean, int) else _TYPICAL_GROUP
     if shard.axis_name:
         groups -= lax.axis_index(shard.axis_name) * num_groups
 
@@ -81,24 +81,24 @@ def _each_tile(
         return step(carry, pick(tiles.groups), pick(tiles.rows))
 
     carry, _ = vary_alike((carry, groups))
-    for tiles in _plan(groups, num_groups, unit):
+    for tiles in _plan(groups, num_groups, mean):
         with jax.named_scope(f"groups_by_{tiles.rows.shape[1]}"):
             carry = lax.fori_loop(jnp.int32(0), tiles.count, functools.partial(body, tiles), carry)
     return carry
 
 
-def _plan(groups: Array, num_groups: int, unit: int) -> Iterator[_Tiles]:
+def _plan(groups: Array, num_groups: int, mean: int) -> Iterator[_Tiles]:
     """Rounds each group up to whole units, and covers it with the largest tiles that fit.
 
     It depends on the groups alone, so XLA computes it once for all the matmuls of a layer.
     """
-    num_rows = groups.shape[0]
+    num_rows, unit = groups.shape[0], max(mean // _UNITS_IN_MEAN, 1)
     groups = jnp.where(groups < 0, num_groups, groups)  # Rows without a group here go last.
     _, order = lax.sort_key_val(groups, lax.iota(jnp.int32, num_rows))
     lengths = jnp.zeros(num_groups, jnp.int32).at[groups].add(1, mode="drop")
     stops = jnp.cumsum(lengths, dtype=jnp.int32)
     starts, units = stops - lengths, (lengths + unit - 1) // unit
-    for multiple in _TILES:
+    for multiple in (x for x in _TILES if x <= mean + 1):  # Short groups need fewer loops.
         size, counts, units = multiple * unit, units // multiple, units % multiple
         room = (num_rows // unit + num_groups) // multiple + 1
         tile, ends = lax.iota(jnp.int32, room), jnp.cumsum(counts, dtype=jnp.int32)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ... import ops
 from ...ir import Edge, Graph, Node, Tensor
@@ -123,8 +123,8 @@ def _rescaled(node: Node) -> Layer | None:
         inner = nodes[edge.node]
         factors += filter(None, inner.inputs) if type(inner.op) is ops.Mul else [edge]
     casts = (nodes[edge.node] for edge in factors if isinstance(nodes[edge.node].op, ops.Cast))
-    for cast in casts if len(factors) == 3 else ():
-        product = nodes[cast.producers[0]]
+    for sums in casts if len(factors) == 3 else ():
+        product = nodes[sums.producers[0]]
         is_integer = type(product.op) in (ops.MatMulInteger, ops.ConvInteger)
         if is_integer and Edge(product.producers[0], 1) in factors:
             return _quantised(product)
@@ -191,7 +191,7 @@ def _matrix(node: Node, weight: int | str, is_quantised: bool) -> Matrix | None:
         owner, between = stored(node, int(position))
         if not isinstance(owner.op, ops.Parameter | ops.Constant):
             return None
-        name, shape, dtype = owner.name, owner.shape, owner.dtype
+        name, shape, dtype = owner.name, cast(tuple[int, ...], owner.shape), owner.dtype
     is_quantised |= any(type(x.op) is ops.DequantizeLinear for x in between)
     if not all(shape) or not (is_quantised or is_float(dtype)):
         return None

@@ -45,6 +45,7 @@ def in_numpy(x, w, groups, bias):
     return y, dx, dw, np.einsum("msg,msn->gn", chosen, np.cos(y))
 
 
+@pytest.mark.every_jax
 def test_values_and_gradients_for_groups_of_every_length():
     step = jax.jit(functools.partial(with_gradients, grouped))
     for length in range(GROUPS.size + 1):  # Group 1 stays empty.
@@ -53,7 +54,7 @@ def test_values_and_gradients_for_groups_of_every_length():
         assert_close(step(X, W, groups, BIAS), in_numpy(X, W, groups, BIAS), 1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_row_or_a_matrix_that_is_not_finite_spoils_no_other():
     x, w, groups = X.copy(), W.copy(), np.minimum(GROUPS, 1)
     x[0], w[3], groups[0] = np.nan, np.inf, 2
@@ -62,7 +63,7 @@ def test_a_row_or_a_matrix_that_is_not_finite_spoils_no_other():
     assert_close((y[1:], dx[1:], dw[:2], dw[3]), (*want[:2], want[2][:2], 0 * W[3]), 1e-4)
 
 
-@pytest.mark.parametrize("dtype", [np.int64, full(np.int32), full(np.uint8)])
+@pytest.mark.parametrize("dtype", [slow(np.int64), full(np.int32), full(np.uint8)])
 def test_an_index_outside_the_groups_gives_nan(dtype):
     groups = np.array([[0, 4], [-1, 3]]).astype(dtype)
     y = as_function(graph_of(ops.GroupedMatMul(), X[:2], W, groups))(X[:2], W, groups)[0]
