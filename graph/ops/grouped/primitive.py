@@ -43,7 +43,7 @@ def grouped_linear(
         raise ValueError(f"the weights have shape {weights.shape}, but need {layout}")
     dtype = jnp.result_type(x, weights)
     x = jnp.broadcast_to(x.astype(dtype), (*groups.shape, x.shape[-1]))
-    options = _Options(False, transposed, 0, jax.config.jax_default_matmul_precision)
+    options = _Options(False, transposed, 0, jax.default_matmul_precision.value)
     x, weights, groups = vary_alike((x, weights.astype(dtype), groups))
     y = _call(options, x, weights, groups, weights)
     return y if bias is None else y + _gather(bias.astype(dtype), groups)
@@ -71,7 +71,7 @@ def _call(options: _Options, *operands: Array) -> Array:
     # `function` and `reference` are for the analyses of `pallas_ops`, as in `differentiable_as`.
     function, reference = (_as_list(form, options) for form in (_loops, _formula))
     # A node may have 64 bits while the rest of the program has not.
-    is_wide = jax.config.jax_enable_x64 or operands[0].dtype.itemsize == 8
+    is_wide = jax.enable_x64.value or operands[0].dtype.itemsize == 8
     with jax.enable_x64(is_wide), jax.default_matmul_precision(options.precision):
         jaxpr = jax.make_jaxpr(function)(*operands)
     return _grouped.bind(
@@ -86,7 +86,7 @@ def _as_list(form: Callable[..., Array], options: _Options) -> Callable[..., lis
     def function(*operands: Array) -> list[Array]:
         one = functools.partial(form, options)
         for _ in range(options.mapped):
-            one = jax.vmap(one)  # type: ignore[assignment]
+            one = jax.vmap(one)
         return [one(*operands)]
 
     return function
@@ -136,7 +136,7 @@ def _run_eagerly(*operands: Array, **params: object) -> Array:
 
 def _jvp(
     primals: Sequence[Array], tangents: Sequence[Array], **params: object
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array | ad.Zero]:
     y = _grouped.bind(*primals, **params)
     terms = [
         _call(cast(_Options, params["options"]), *primals[:i], tangent, *primals[i + 1 :])

@@ -56,7 +56,7 @@ def _take(x: Array, rows: Array) -> Array:
 class _Tiles(NamedTuple):
     """Tiles of one size, with room for as many as there could be."""
 
-    count: Array
+    used: Array
     groups: Array
     #: `[tiles, size]`. A spare place holds an index past the end.
     rows: Array
@@ -83,7 +83,7 @@ def _each_tile(
     carry, _ = vary_alike((carry, groups))
     for tiles in _plan(groups, num_groups, mean):
         with jax.named_scope(f"groups_by_{tiles.rows.shape[1]}"):
-            carry = lax.fori_loop(jnp.int32(0), tiles.count, functools.partial(body, tiles), carry)
+            carry = lax.fori_loop(jnp.int32(0), tiles.used, functools.partial(body, tiles), carry)
     return carry
 
 

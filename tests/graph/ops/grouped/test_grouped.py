@@ -104,7 +104,7 @@ TRANSFORMS = {
 }
 
 
-@sweep(transform=TRANSFORMS, slow=[{"transform": x} for x in ("second order", "vmap of grad")])
+@sweep(transform=TRANSFORMS, slow={"transform": "second order"})
 def test_transforms_match_those_of_a_gather(transform):
     def plain(x, w, groups=GROUPS, bias=None):
         return gathered(*jax.tree.map(jnp.asarray, (x, w, groups, bias)))

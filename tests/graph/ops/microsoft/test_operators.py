@@ -147,6 +147,7 @@ def test_packed_inputs_of_multi_head_attention_are_the_separate_ones():
     assert_same(results("MultiHeadAttention", query, packed[:, :, :, 1:], num_heads=2), expected)
 
 
+@pytest.mark.slow
 def test_the_gated_forms_of_an_expert_agree():
     """onnxruntime's CPU runs the interleaved form alone, and that has a case."""
     gate, linear, down, routed = f(4, 5, 8), f(4, 5, 8), f(4, 8, 5), (X, f(6, 4))
