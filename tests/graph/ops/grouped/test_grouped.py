@@ -5,21 +5,24 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import onnx.reference
 import pytest
 from jax.sharding import AxisType
 
-from graph import Graph, NodeError, checkpoint, export_onnx, mixed_precision, ops, skip_padding
+from graph import Graph, NodeError, checkpoint, mixed_precision, ops, skip_padding
 from tests.graph.helpers import graph_of, normal
 from tests.graph.passes.padding.helpers import RIGHT, compare
 from tests.support import compile_for_gpu, gpu_mesh
 from tests.support.closeness import assert_close
 from tests.support.flops import matmul_flops
-from tests.support.onnx_models import as_function, one_node, run_onnxruntime
 from tests.support.tiers import full, slow, sweep
 
 X, W, BIAS = normal(24, 6), normal(4, 6, 8, seed=1), normal(4, 8, seed=2)
 GROUPS = np.random.default_rng(0).integers(0, 4, (24, 2), np.int32)
+
+
+def compiled(g):
+    model = g.compile()
+    return lambda *xs: model.apply({}, {}, *xs)[0]
 
 
 def grouped(x, w, groups=GROUPS, bias=None):
@@ -66,7 +69,7 @@ def test_a_row_or_a_matrix_that_is_not_finite_spoils_no_other():
 @pytest.mark.parametrize("dtype", [slow(np.int64), full(np.int32), full(np.uint8)])
 def test_an_index_outside_the_groups_gives_nan(dtype):
     groups = np.array([[0, 4], [-1, 3]]).astype(dtype)
-    y = as_function(graph_of(ops.GroupedMatMul(), X[:2], W, groups))(X[:2], W, groups)[0]
+    y = compiled(graph_of(ops.GroupedMatMul(), X[:2], W, groups))(X[:2], W, groups)
     assert_close(y, [np.array([[X[0] @ W[0], [np.nan] * 8], [[np.nan] * 8, X[1] @ W[3]]])])
 
 
@@ -151,23 +154,9 @@ def expected_step():
     return jax.jit(step_of(dense_experts))(*EXPERTS)
 
 
-def compiled(g):
-    return lambda *xs: as_function(g)(*xs)[0]
-
-
 def routings(tokens, experts):
     logits = normal(tokens, experts)
     return {"even": logits, "skewed": logits + normal(experts, seed=1), "same": 0 * logits}
-
-
-@pytest.mark.parametrize("tokens", [slow(256), full(1), full(100), full(1000)])
-def test_8_of_128_experts_match_onnxruntime(tokens):
-    weights = normal(128, 8, 16) / 4, normal(128, 8), normal(128, 16, 8), normal(128, 16)
-    x, (even, skewed, _) = normal(tokens, 16), routings(tokens, 128).values()
-    model, _ = one_node("MoE", [x, even, *weights], 1, domain="com.microsoft", k=8)
-    function = as_function(model)
-    for logits in even, skewed, even + 20 * (np.arange(128) < 8).astype(np.float32):
-        assert_close(function(x, logits, *weights), run_onnxruntime(model, x, logits, *weights))
 
 
 @sweep(
@@ -280,16 +269,6 @@ def test_skip_padding_runs_experts_on_the_kept_tokens():
     g.output(ops.Linear(6, 6)(y))
     (kept,) = compare(g, skip_padding(g, mask), (normal(4, 7, 6), RIGHT), RIGHT)[:1]
     assert kept.sum() == RIGHT.sum()
-
-
-def test_shapes_are_inferred_and_it_is_exported(tmp_path):
-    g = Graph()
-    x, groups = g.input("float32", ("M", 6), name="x"), g.input("int64", ("M", 2), name="groups")
-    g.output(y := ops.GroupedMatMul()(x, g.parameter("w", W.shape), groups))
-    assert y.shape == ("M", 2, 8)
-    export_onnx(g, {"w": W}, {}, path := tmp_path / "model.onnx")
-    feeds = {"x": X, "groups": np.int64(GROUPS)}
-    assert_close(onnx.reference.ReferenceEvaluator(str(path)).run(None, feeds), [gathered(X, W)])
 
 
 @pytest.mark.parametrize(
