@@ -15,7 +15,7 @@ from tests.support.cost_model import costs
 from tests.support.flops import matmul_flops
 
 HIDDEN, INNER, CHOSEN, FEW, MANY = 512, 256, 8, 16, 128
-ROUNDS = 7
+ROUNDS = 5
 
 
 def routed(x: Array, logits: Array, up: Array, down: Array) -> Array:
@@ -84,5 +84,5 @@ def ragged_dot() -> None:
 if __name__ == "__main__":
     with jax.default_device(jax.devices("cpu")[0]):
         ragged_dot()
-        for tokens, skew in (2048, 0.0), (2048, 1.0), (256, 0.0):
+        for tokens, skew in (1024, 0.0), (1024, 1.0), (256, 0.0):
             measure(tokens, skew)
