@@ -16,6 +16,7 @@ from scipy.special import softmax
 
 import pallas_ops
 from pallas_ops import LazyLogits, cross_entropy, linear_cross_entropy, log_kept_share
+from pallas_ops.skipping import chunks
 from tests.support.closeness import assert_close
 from tests.support.losses import every_option, expected_head, expected_rows
 from tests.support.tiers import sweep
@@ -171,6 +172,19 @@ def test_every_option(implementation, chunk_size, vocab):
     assert share < 0.5
     assert_within(found[0], gradients[0], 2 * TOLERANCE)  # The error lines up with the weight.
     assert_within(found[1], gradients[1])
+
+
+@pytest.mark.slow
+def test_partly_filled_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "CPU", chunks.CPU._replace(branch_seconds=0))
+    head, labels = trained_head(rows=(1024,))
+    function = jax.jit(lambda labels: head_gradients(labels, chunk_size=512)(*head))
+    for count in 100, 512 + 384, 1024:
+        kept = np.where(np.arange(1024) < count, labels % 50, -100)
+        (_, found), share = logged(function, kept)
+        assert share < 0.75
+        for x, wanted in zip(found[:2], expected_head(head, kept)[1], strict=False):
+            assert_within(x, wanted, 2 * TOLERANCE)
 
 
 def test_the_reference_is_exact():

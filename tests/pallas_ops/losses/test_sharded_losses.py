@@ -13,6 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pallas_ops import cross_entropy, cross_entropy_and_grad, linear_cross_entropy
+from pallas_ops.skipping import chunks
 from tests import support
 from tests.support.closeness import assert_close, one_rounding
 from tests.support.losses import (
@@ -123,6 +124,20 @@ def test_any_layout_of_the_head(axes, weight, vocab, reduction, flax):
     got = jax.jit(jax.value_and_grad(loss, (0, 1)))(*placed)
     total, (d_hidden, d_table, _) = expected_head((hidden, table, bias), labels, reduction)
     close(got, (total.sum(), (d_hidden, d_table.T if flax else d_table)))
+
+
+@pytest.mark.parametrize("axis_type", [slow(EXPLICIT), full(AUTO)], ids=str)
+def test_the_gradient_that_is_written_over_a_gathered_weight(monkeypatch, axis_type):
+    """On a CPU where any skipping pays, so that the devices take chunks of different sizes."""
+    monkeypatch.setattr(chunks, "CPU", chunks.CPU._replace(branch_seconds=0))
+    mesh, (head, labels) = cpu_mesh(axis_type, axis_type), random_head((2, 300), vocab=22)
+    step = jax.jit(jax.value_and_grad(head_loss))
+    specs = (P("data"), P("model", "data"), P("model")), P("data")
+    for lengths in (0, 300), (128, 129), (257, 1):
+        kept = np.where(np.arange(300) < np.reshape(lengths, (2, 1)), labels, -100)
+        placed = place(mesh, (head, kept), specs)
+        assert_close(step(*placed), expected_head(head, kept), 1e-4)
+    assert "rows_256/while" in step.lower(*placed).compile().as_text()
 
 
 @pytest.mark.every_jax
