@@ -24,6 +24,7 @@ def test_every_op_has_a_case():
         "elementwise",
         "kernel_tuning",
         "lazy_logits",
+        "log_kept_share",
     }
     ops = {name for name in pallas_ops.__all__ if inspect.isfunction(getattr(pallas_ops, name))}
     assert {case.name.split(",")[0] for case in check.CASES} == ops - settings
