@@ -272,7 +272,7 @@ def _mish_terms(x: Array) -> tuple[Array, Array]:
 
 def _mish_value(x: Array) -> Array:
     _, n = _mish_terms(x)
-    return x * (n / (n + 2))
+    return x * jnp.minimum(n / (n + 2), 1)  # On a GPU, n / n can be above 1.
 
 
 def _mish_slope(x: Array) -> Array:

@@ -20,8 +20,10 @@ def _quotient(x: Array, divisor: Array) -> Array:
 
 def _in_float64(x: Array, divisor: Array) -> Array:
     """XLA's float32 division on a GPU is good to 2 ulp. Rounding twice loses nothing here."""
-    with jax.enable_x64(True):
-        return (x.astype(jnp.float64) / divisor.astype(jnp.float64)).astype(x.dtype)
+    if x.dtype == jnp.float64:
+        return x / divisor
+    with jax.enable_x64(True):  # Without the factors, LLVM would narrow it to float32 again.
+        return ((2 * x.astype(jnp.float64)) / (2 * divisor.astype(jnp.float64))).astype(x.dtype)
 
 
 _quotient.defjvps(

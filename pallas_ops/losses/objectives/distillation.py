@@ -89,6 +89,8 @@ class Distillation(Objective[Stats]):
         divergence = self.divergence.tempered(targets.inverse_temperature)
         first = first_class(vocab := logits[0].shape[1], axis_name)
         local = targets._replace(labels=local_labels(targets.labels, first, vocab))
+        if backend.name == "reference":  # Or each pass's cotangent is rounded before they cancel.
+            logits = _widen(Pair(*logits), local)
 
         def run(forms: Forms, *stats: Stats) -> PyTree:
             found = forms(backend, Pair(*logits), local, *stats, divergence=self.divergence)

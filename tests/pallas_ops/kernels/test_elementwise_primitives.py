@@ -114,9 +114,9 @@ def test_conversions(dtype, implementation):
 
     op = elementwise(convert)
     with jax.enable_x64(True):
-        got, want = (
-            np.asarray(op(which, x[::2], implementation=i)) for i in (implementation, "xla")
-        )
+        got = np.asarray(op(which, x[::2], implementation=implementation))
+        with jax.default_device(jax.devices("cpu")[0]):  # On a GPU, XLA skips the rounding.
+            want = np.asarray(op(which, x[::2], implementation="xla"))
         tiny = abs(np.float64(x[::2])) < np.finfo(np.float32).tiny
     for name, result, wanted in zip(targets, got, want, strict=True):
         if name in FLOATS and implementation == "mosaic_gpu":  # A CPU flushes these to zero.

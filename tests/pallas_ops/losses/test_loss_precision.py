@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 from pallas_ops import (
     cross_entropy,
@@ -169,3 +170,13 @@ def test_negative_weights_give_negative_losses():
     logits, want = F32([[0, 1]]), -np.log1p(np.e)
     assert_close(cross_entropy(logits, F32([[-1e-6, 0]])) * 1e6, want)
     assert_close(distillation_loss(logits, logits, labels=[0], label_weight=-1), want)
+
+
+def test_the_reference_rounds_a_mixtures_gradient_once():
+    """Its two passes' cotangents nearly cancel."""
+    logits = np.random.default_rng(0).normal(size=(2, 4, 500)).astype(jnp.bfloat16)
+    loss = functools.partial(distillation_loss, beta=0.5, implementation="reference")
+    q, p = softmax(np.float64(logits), axis=-1)
+    log_ratio = np.log(2 * q / (p + q))
+    wanted = q * (log_ratio - (q * log_ratio).sum(axis=1, keepdims=True)) / 8
+    np.testing.assert_allclose(np.float64(jax.grad(loss)(*logits)), wanted, rtol=2**-8, atol=1e-9)

@@ -22,6 +22,12 @@ def _in_float64(function):
     return lambda x: function(x.astype(float)).astype(x.dtype)
 
 
+def _by_reciprocal(x, y):
+    """`div.full`, which rounds twice, so that `x / x` needn't be 1."""
+    mantissa, exponent = np.frexp(1 / y.astype(float))
+    return (x * np.ldexp(mantissa.astype(y.dtype).astype(float), exponent)).astype(x.dtype)
+
+
 def _bits(kind):
     return 8 * TYPES[kind].itemsize
 
@@ -87,6 +93,8 @@ def meaning(instruction):
 def _scalar(instruction, modifiers):
     op, kind = instruction.op, next((m for m in reversed(modifiers) if m in TYPES), None)
     found = _SPECIAL[op](op, modifiers, kind) if op in _SPECIAL else None
+    if op == "div" and "full" in modifiers:
+        found = Meaning(_by_reciprocal, [kind], kind)
     if found is None and op in _SAME_TYPE and not _direction(modifiers):
         found = Meaning(_SAME_TYPE[op], [kind], kind)
     if found is None:

@@ -1,5 +1,7 @@
 """Ops whose last bit decides a code or a pixel give the same on a GPU as IEEE arithmetic does."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -32,12 +34,14 @@ def test_a_quotient_and_its_gradients_under_vmap():
     np.testing.assert_allclose(d_divisor, -x.sum(0) / divisor**2, atol=1e-6)
 
 
-def test_a_gpu_divides_in_float64_where_a_quantiser_rounds():
-    x = normal(4, 8)
-    hlo = support.compile_for_gpu(jax.vmap(recorded(ops.DynamicQuantizeLinear(), x)), x[None]).hlo
-    divisions = [line for line in hlo.splitlines() if " divide(" in line]
-    assert len(divisions) >= 3
-    assert all("= f64[" in line for line in divisions)
+def test_a_gpu_divides_in_float64_where_a_quantiser_rounds(tmp_path):
+    """In the PTX, since LLVM can undo what XLA's program says."""
+    x, options = normal(4, 8), {"xla_dump_to": str(tmp_path)}
+    quantise = jax.vmap(recorded(ops.DynamicQuantizeLinear(), x))
+    support.compile_for_gpu(quantise, x[None], compiler_options=options)
+    ptx = "".join(path.read_text() for path in tmp_path.glob("*.ptx"))
+    divisions = re.findall(r"\bdiv\.\S*f\d+", ptx)
+    assert len(divisions) >= 3 and set(divisions) == {"div.rn.f64"}
 
 
 def test_roi_align_does_not_interpolate_in_tf32():
