@@ -2,7 +2,7 @@
 
 import dataclasses
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -68,6 +68,9 @@ class Context:
         """Applies another op. Its weights are those under `scope`: see `nested_weights`."""
         prefix = f"{self.prefix}{scope}." if scope else self.prefix
         return apply_op(op, inputs, dataclasses.replace(self, prefix=prefix))
+
+    def stands_for(self, op: "Op", *inputs: Value, more_rows: Sequence[Array] = ()) -> None:
+        """Tells `skip_padding` that a loss reads the rows that `op` would, in `more_rows` too."""
 
     def run(self, subgraph: "Graph", *inputs: Value, step: Any = 0) -> tuple[Value, ...]:
         """Evaluates a subgraph held in one of the op's fields, with the values that it captured.

@@ -56,8 +56,12 @@ class _Watching(Context):
     losses: list[Loss] = dataclasses.field(default_factory=list)
 
     def call(self, op: Op, *inputs: Value, scope: str | None = None) -> Value:
-        self.losses.extend(_as_loss(op, inputs))
+        self.stands_for(op, *inputs)
         return super().call(op, *inputs, scope=scope)
+
+    def stands_for(self, op: Op, *inputs: Value, more_rows: Sequence[Array] = ()) -> None:
+        for operands, counted in _as_loss(op, inputs):
+            self.losses.append(Loss([*operands, *more_rows], counted))
 
 
 def _as_loss(op: Op, inputs: Sequence[Value]) -> Iterator[Loss]:

@@ -101,12 +101,15 @@ class HeadLoss(Region):
             settings |= {"logit_scale": logits.scaling.scale, "softcap": logits.scaling.outer}
         op = ops.LinearCrossEntropy(**settings, compute_dtype=logits.matmul_dtype)
         keywords = op.head_keywords(context, hidden, logits.bias, *map(to_device, options))
+        low_rank = [(x.squeeze(logits.axis), b) for x, b in logits.low_rank]
+        inputs = hidden, logits.weight, labels, logits.bias, *options
+        context.stands_for(op, *inputs, more_rows=[x for x, _ in low_rank])
         lazy = pallas_ops.LazyLogits(
             hidden,
             logits.weight,
             layout=logits.layout,
             weight_scale=logits.weight_scale,
-            low_rank=[(x.squeeze(logits.axis), b) for x, b in logits.low_rank],
+            low_rank=low_rank,
             **{name: keywords.pop(name, None) for name in _HEAD_KEYWORDS},
         )
         result = pallas_ops.cross_entropy(lazy, to_device(labels), **keywords)

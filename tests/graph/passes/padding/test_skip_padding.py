@@ -360,3 +360,14 @@ def test_it_is_exported_and_runs_eagerly_and_at_symbolic_sizes(tmp_path):
     assert_close(
         *(kept_results(x.compile("reference"), weights, inputs, RIGHT) for x in (g, plain)), 1e-4
     )
+
+
+def test_an_adapted_head_reads_only_the_rows_that_its_loss_counts():
+    g = Graph()
+    x, labels = g.input("float32", (4, 7, 6)), g.input("int32", (4, 7))
+    logits = ops.Linear(6, 9)(ops.Linear(6, 6)(x, name="body"), name="head")
+    g.output(ops.CrossEntropy()(logits, labels))
+    skipping, rng = skip_padding(g, labels != -100), np.random.default_rng(0)
+    inputs = rng.normal(size=(4, 7, 6)).astype("f"), np.where(RIGHT, 3, -100).astype("i")
+    [mask] = compare(*(lora(x, "head", rank=2) for x in (g, skipping)), inputs, RIGHT)
+    assert (mask == RIGHT).all()
