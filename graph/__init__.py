@@ -12,7 +12,16 @@ from .op import Context, Op, Static, TensorType, Weight
 from .op.pickling import publish as _publish
 from .op.values import NodeError
 from .ops.composite import is_fusable_elementwise
-from .passes import checkpoint, cut, lora, merge_lora, mixed_precision, skip_padding
+from .passes import (
+    checkpoint,
+    constrain,
+    cut,
+    lora,
+    merge_lora,
+    mixed_precision,
+    scan_layers,
+    skip_padding,
+)
 
 if TYPE_CHECKING:
     from . import nnx as nnx
@@ -40,6 +49,7 @@ __all__ = [
     "TensorType",
     "Weight",
     "checkpoint",
+    "constrain",
     "cut",
     "generate",
     "is_fusable_elementwise",
@@ -49,6 +59,7 @@ __all__ = [
     "mixed_precision",
     "ops",
     "passes",
+    "scan_layers",
     "skip_padding",
 ]
 _publish(globals())

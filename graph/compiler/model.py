@@ -8,20 +8,21 @@ Most models are one segment, and so one XLA program.
 import copy
 import dataclasses
 import functools
+import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import pallas_ops
 from pallas_ops import Implementation
 
 from ..ir import Edge, Graph, Node
 from ..ir.analysis import edges_with_role, shape_deciding
-from ..ir.evaluation import Evaluation, Schedule
+from ..ir.evaluation import Evaluation
 from ..ir.signature import (
     checked_input,
     defaults,
@@ -32,7 +33,7 @@ from ..ir.signature import (
     weight_problems,
 )
 from ..op import Role, Weight, pickling
-from ..op.context import Context, key_for
+from ..op.context import Context
 from ..op.fields import bits
 from ..op.limits import Budget, spending
 from ..op.sources import Constant, Input
@@ -49,12 +50,16 @@ from ..op.values import (
 )
 from ..passes import prepare_for_compiling, rewrite
 from ..passes.adapters import adapter_names
-from ..passes.checkpointing import run_checkpointed
+from ..passes.checkpointing import recomputed_bodies
 from ..passes.modes import depends_on_mode, in_mode
 from ..passes.naming import listing
 from ..passes.padding import skipping_padding
 from ..passes.precision import full_precision_nodes
+from ..passes.scanning import Stacks, Unstacked, run_scanned, scanned_schedule
 from ..passes.trainability import statistics_problems, warn_of, when_differentiated
+from .meshes import ModelMesh
+from .placement import Axes, Rules, weight_specs
+from .weights import Shardings, WeightMaker
 
 Weights = dict[str, Array]
 
@@ -83,7 +88,7 @@ class Model:
         self.input_names = tuple(source.input_names)
         self.output_names = tuple(source.output_names)
         self._inputs = [(n, n.op) for n in self.graph.inputs if isinstance(n.op, Input)]
-        self._schedule = Schedule(self.graph)
+        self._schedule, self._layers = scanned_schedule(self.graph)
         self._shape_deciding = shape_deciding(self.graph)
         self._large_constants: dict[np.dtype, dict[Edge, Array]] = {}
 
@@ -106,6 +111,10 @@ class Model:
     def _full_precision(self) -> frozenset[Node]:
         is_mixed = self.graph.policy.compute_dtype is not None
         return frozenset(full_precision_nodes(self.graph) if is_mixed else ())
+
+    @functools.cached_property
+    def _recomputed(self) -> frozenset[Graph]:
+        return recomputed_bodies(self.graph)
 
     @functools.cached_property
     def _segment(self) -> Any:
@@ -133,43 +142,89 @@ class Model:
     def _defaults(self) -> dict[str, Any]:
         return defaults(self.weights)
 
-    def init(self, key: Array | None = None) -> tuple[Weights, Weights]:
-        """`(params, state)`. A graph that brings its own values, as files do, needs no key."""
-        own = {n: w for n, w in self.weights.items() if not self._is_copy(w)}
-        return self._split({name: _initial(name, w, key) for name, w in own.items()})
+    @functools.cached_property
+    def _stacks(self) -> Stacks:
+        if self._for_training:  # Both modes take the same dicts.
+            return self._for_training._stacks
+        return Stacks((names for layers in self._layers for names in layers.weights), self.weights)
+
+    @functools.cached_property
+    def _held(self) -> dict[str, Weight]:
+        return self._stacks.declared(self.weights)
+
+    @property
+    def stacks(self) -> dict[str, tuple[str, ...]]:
+        """After `scan_layers`: for each stack in `params` and `state`, its layers' weights."""
+        return dict(self._stacks.members)
+
+    def shardings(
+        self, mesh: Mesh, rules: Rules | None = None, *, fsdp: Axes | None = None
+    ) -> dict[str, NamedSharding]:
+        """Where each entry of `params` and `state` goes, for `init` and `load`.
+
+        Args:
+            mesh: With explicit axes, automatic ones, or both.
+            rules: From regular expressions to `PartitionSpec`s. A weight takes the first that
+                `re.search` finds in its name. A matrix that an exporter renamed also goes by
+                `module.weight`. Rules see a scanned weight as one layer's.
+            fsdp: The axis, or axes, that split every other weight along its longest dimension
+                that they divide. Vectors stay whole. By default it is the axis called "fsdp", or
+                else the mesh's first. With `()` those weights are replicated.
+        """
+        specs = weight_specs(self._source, mesh, {} if rules is None else rules, fsdp)
+        for stack, (first, *others) in self._stacks.members.items():
+            for name in (x for x in others if specs[x] != specs[first]):
+                raise ValueError(
+                    f"shardings: {first} gets {specs[first]} and {name} gets {specs[name]}, but "
+                    "scan_layers holds them in one array."
+                )
+            specs[stack] = PartitionSpec(None, *specs[first])
+        return {name: NamedSharding(mesh, specs[name]) for name in self._held}
+
+    def init(
+        self, key: Array | None = None, *, shardings: Shardings | None = None
+    ) -> tuple[Weights, Weights]:
+        """`(params, state)`. A graph that brings its own values, as files do, needs no key.
+
+        With the result of `shardings`, each device makes only its own part of the same values.
+        """
+        maker = WeightMaker(self.weights, self._stacks, shardings)
+        own = (name for name, weight in self.weights.items() if not self._is_copy(weight))
+        return self._split({name: maker.initial(name, key) for name in own})
 
     def load(
-        self, checkpoint: Mapping[str, Any], key: Array | None = None
+        self,
+        checkpoint: Mapping[str, Any],
+        key: Array | None = None,
+        *,
+        shardings: Shardings | None = None,
     ) -> tuple[Weights, Weights]:
         """Splits a flat dict of arrays, such as a PyTorch `state_dict`, into `(params, state)`.
 
-        With a `key`, the adapters of `lora` that the dict lacks start as in `init`.
+        With a `key`, the adapters of `lora` that the dict lacks start as in `init`. With the result
+        of `shardings`, each entry is placed before the next is read, so a mapping that reads its
+        entries on demand is never in memory as a whole.
         """
         if not isinstance(checkpoint, Mapping):
             raise TypeError(f"load: expected one flat dict, got {type(checkpoint).__name__}.")
-        arrays = {name: _as_array(checkpoint[name]) for name in self.weights if name in checkpoint}
-        if key is not None:
-            for name in sorted(adapter_names(self._source) - arrays.keys()):
-                arrays[name] = _initial(name, self.weights[name], key)
-        problems = weight_problems(self.weights, arrays) + unknown_weights(checkpoint, self.weights)
-        if problems:
-            raise ValueError("\n  ".join(["The checkpoint does not fit the model:", *problems]))
-        for name in self._defaults.keys() - arrays.keys():
-            arrays[name] = _initial(name, self.weights[name], None)
-        for name, weight in self.weights.items():
-            if not (weight.tie and weight.tie.name in arrays):
-                continue
-            original = weight.tie.read(arrays)
-            if weight.separate:
-                arrays.setdefault(name, jnp.array(original))
-            # A checkpoint may hold both copies. They stay apart only if they differ.
-            elif name in arrays and jnp.array_equal(arrays[name], original):
-                del arrays[name]
-        params, state = self._split(arrays)
+        maker = WeightMaker(self.weights, self._stacks, shardings)
+        params, state = self._split(maker.loaded(checkpoint, key, adapter_names(self._source)))
         # A running statistic in half precision would stop moving.
-        for name in state.keys() - self.graph.policy.frozen:
-            state[name] = state[name].astype(canonical(self.weights[name].dtype))
+        for name in state:
+            if self._stacks.members.get(name, [name])[0] not in self.graph.policy.frozen:
+                state[name] = state[name].astype(canonical(self._held[name].dtype))
         return params, state
+
+    def unstack(self, weights: Mapping[str, Array]) -> Weights:
+        """A dict like `params` or `state` with a name for each layer, as a checkpoint has them.
+
+        It undoes the stacks of `scan_layers`, and each layer's weight stays split as its stack was.
+        """
+        return self._stacks.unstack(weights)
+
+    def stack(self, weights: Mapping[str, Array]) -> Weights:
+        """The inverse of `unstack`, for what `load` doesn't take, such as an optimiser's moments."""
+        return self._stacks.stack(dict(weights))
 
     def apply(
         self,
@@ -189,7 +244,8 @@ class Model:
         if training and self._for_training:
             return self._for_training.apply(params, state, *inputs, training=True, key=key)
         policy = self.graph.policy
-        if problems := unknown_weights([*params, *state], self.weights, policy.dropped):
+        known = self.weights, self._stacks.members, policy.dropped
+        if problems := unknown_weights([*params, *state], *known):
             raise ValueError(f"The weights do not fit the model:{listing(problems)}")
         if training and self._statistics_problems:
             raise ValueError(
@@ -201,11 +257,11 @@ class Model:
         # Exporters reuse a name for sizes that may differ, so theirs are checked only on failure.
         match_names = self.graph.origin != "onnx"
         values = self._input_values(inputs, match_names) | self._constants()
-        weights = {**self._defaults, **state, **params}
-        evaluation = Evaluation(self._schedule, context, weights, values)
+        weights = self._stacked({**self._defaults, **state, **params})
+        evaluation = Evaluation(self._schedule, context, Unstacked(weights, self._stacks), values)
         try:
             with spending(Budget(list(values.values()))):
-                self._run(evaluation)
+                self._run(evaluation, weights)
         except NodeError as error:
             try:
                 self._input_values(inputs, match_names=True)
@@ -216,10 +272,24 @@ class Model:
         if caveats := policy.caveats + policy.training_caveats * bool(training):
             warn = functools.partial(self._warn_once, caveats)
             outputs = when_differentiated(outputs, (params, state, inputs), warn)
-        return outputs[0] if len(outputs) == 1 else outputs, {**state, **evaluation.updates}
+        following = self._stacks.updated(state, evaluation.updates)
+        return outputs[0] if len(outputs) == 1 else outputs, following
 
     def __repr__(self) -> str:
         return f"Model({', '.join(self.input_names)} -> {', '.join(self.output_names)})"
+
+    def _stacked(self, weights: Weights) -> Weights:
+        """`weights`, with stacks in the place of any that are given layer by layer."""
+        if not (apart := [name for name in weights if name in self._stacks.places]):
+            return weights
+        if problems := weight_problems({name: self.weights[name] for name in apart}, weights):
+            raise ValueError(f"The weights do not fit the model:{listing(problems)}")
+        warnings.warn(
+            f"{apart[0]} is given by itself, so each call copies the layers' weights into stacks. "
+            "model.load stacks them once.",
+            stacklevel=3,
+        )
+        return self._stacks.stack(weights)
 
     def _warn_once(self, caveats: tuple[str, ...]) -> None:
         if not self._warned.issuperset(caveats):
@@ -236,10 +306,12 @@ class Model:
             model_key=key,
             compute_dtype=self.graph.policy.compute_dtype,
             full_precision=self._full_precision,
+            recomputed=self._recomputed,
         )
 
     def _split(self, arrays: Weights) -> tuple[Weights, Weights]:
-        params = {name: x for name, x in arrays.items() if self.weights[name].trainable}
+        arrays = self._stacks.stack(arrays)
+        params = {name: x for name, x in arrays.items() if self._held[name].trainable}
         return params, {name: x for name, x in arrays.items() if name not in params}
 
     def _input_values(self, inputs: tuple[Any, ...], match_names: bool) -> dict[Edge, Value]:
@@ -277,15 +349,15 @@ class Model:
                 }
         return self._large_constants[setting]
 
-    def _run(self, evaluation: Evaluation) -> None:
+    def _run(self, evaluation: Evaluation, weights: Weights) -> None:
         steps = self._schedule.steps
-        position = self._run_segment(evaluation, 0)
+        position = self._run_segment(evaluation, weights, 0)
         while position < len(steps):
             position += _fetch_or_run(evaluation, steps[position])
             if position == len(steps) or not steps[position].op.runs_on_host:
-                position = self._run_segment(evaluation, position)
+                position = self._run_segment(evaluation, weights, position)
 
-    def _run_segment(self, evaluation: Evaluation, start: int) -> int:
+    def _run_segment(self, evaluation: Evaluation, weights: Weights, start: int) -> int:
         """Runs as many steps as one program can, and returns the position of the next."""
         if 0 < start == len(self._schedule.steps):
             return start
@@ -296,7 +368,7 @@ class Model:
             for edge, value in evaluation.values.items()
             if not any(map(is_string, jax.tree.leaves(value)))
         }
-        arrays = evaluation.weights, evaluation.updates, _wrap_static(numbers)
+        arrays = weights, evaluation.updates, _wrap_static(numbers)
         key, training = evaluation.context.model_key, evaluation.context.training
         stop, values, updates = _unwrap_static(self._segment(*arrays, key, start, training))
         evaluation.values.update(values)
@@ -312,20 +384,40 @@ class Model:
         start: int,
         training: bool,
     ) -> Any:
-        if problems := weight_problems(self.graph.weights(), weights):
+        declared = self._stacks.declared(self.graph.weights())
+        if problems := weight_problems(declared, weights):
             raise ValueError("\n  ".join(["The weights do not fit the model:", *problems]))
         context = self._context(training, key)
         if self.graph.origin == "onnx" and context.compute_dtype is None and not start:
-            warn_if_widened(self.graph.weights(), weights)
-        evaluation = Evaluation(self._schedule, context, weights, _unwrap_static(given), updates)
+            warn_if_widened(declared, weights)
+        mesh = ModelMesh((weights, given))
+        with mesh.automatic((mesh.splitting_gradients(weights), updates, given, key)) as operands:
+            stop, values, changed = self._trace_steps(*operands, start, training)
+        nodes, inputs = self.graph.nodes, list(given.values())
+        values = {edge: mesh.result(x, nodes[edge.node], inputs) for edge, x in values.items()}
+        originals = Unstacked(weights, self._stacks)
+        changed = {name: mesh.like(x, originals[name]) for name, x in changed.items()}
+        return _wrap_static((stop, values, changed))
+
+    def _trace_steps(
+        self,
+        weights: Weights,
+        updates: Weights,
+        given: Any,
+        key: Array | None,
+        start: int,
+        training: bool,
+    ) -> tuple[int, dict[Edge, Value], Mapping[str, Array]]:
+        """The position of the next step, the new values that are still needed, and the updates."""
+        context, by_layer = self._context(training, key), Unstacked(weights, self._stacks)
+        evaluation = Evaluation(self._schedule, context, by_layer, _unwrap_static(given), updates)
         # Under the user's `jit` large constants are literals, which XLA takes seconds to fold.
         for edge in self._constants():
             if isinstance(value := evaluation.values.get(edge), jax.Array):
                 evaluation.values[edge] = jax.lax.optimization_barrier(value)
-        stop = run_checkpointed(skipping_padding(evaluation, start), start)
+        stop = run_scanned(skipping_padding(evaluation, start), self._layers, start)
         produced = {edge: value for edge, value in evaluation.values.items() if edge not in given}
-        needed = self._schedule.still_needed(produced, stop)
-        return _wrap_static((stop, needed, evaluation.updates))
+        return stop, self._schedule.still_needed(produced, stop), evaluation.updates
 
 
 def _fetch_or_run(evaluation: Evaluation, node: Node) -> bool:
@@ -366,24 +458,3 @@ def _unwrap_static(tree: Any) -> Any:
         return isinstance(x, _Static)
 
     return jax.tree.map(lambda x: x.value if is_wrapped(x) else x, tree, is_leaf=is_wrapped)
-
-
-def _initial(name: str, weight: Weight, key: Array | None) -> Array:
-    dtype = canonical(weight.dtype)
-    if not callable(weight.init):
-        return to_device(np.broadcast_to(np.asarray(weight.init, weight.dtype), weight.shape))
-    if key is None:
-        raise ValueError(f"init: {name} is drawn at random, so init needs a key.")
-    value = jnp.asarray(weight.init(key_for(key, name), weight.shape, dtype), dtype)
-    if value.shape != weight.shape:
-        raise ValueError(f"init: {name} was made with shape {value.shape}, not {weight.shape}.")
-    return value
-
-
-def _as_array(value: Any) -> Array:
-    """A copy of a checkpoint's entry, so that training its source further doesn't change it."""
-    if isinstance(value, jax.Array):
-        return value
-    if hasattr(value, "detach"):  # A PyTorch tensor: NumPy can't read it in bfloat16.
-        return jnp.array(jnp.from_dlpack(value.detach().cpu().contiguous()).copy())
-    return to_device(np.array(value))

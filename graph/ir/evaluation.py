@@ -46,10 +46,8 @@ class Schedule:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         nodes = live_nodes(graph)
-        self.steps = [n for n in nodes if not isinstance(n.op, Input | Constant | Parameter)]
+        self.reorder([n for n in nodes if not isinstance(n.op, Input | Constant | Parameter)])
         self.wanted_static = wanted_static(nodes)
-        self.last_use = {edge: i for i, node in enumerate(self.steps) for edge in node.inputs}
-        self.last_use.update(dict.fromkeys(graph.roots, len(self.steps)))
         # A node's random key derives from its name. Names may repeat, so each gets a number.
         self.streams: dict[int, str] = {}
         seen: collections.Counter[str] = collections.Counter()
@@ -57,6 +55,12 @@ class Schedule:
             if node.op.random or node.subgraphs:
                 self.streams[node.index] = f"{node.name}#{seen[node.name]}"
                 seen[node.name] += 1
+
+    def reorder(self, steps: list[Node]) -> None:
+        """Runs the steps in this order, in which producers must still come first."""
+        self.steps = steps
+        self.last_use = {edge: i for i, node in enumerate(steps) for edge in node.inputs}
+        self.last_use.update(dict.fromkeys(self.graph.roots, len(steps)))
 
     @functools.cached_property
     def exact_nodes(self) -> set[int]:
@@ -82,6 +86,10 @@ class Evaluation:
         inner.values = collections.ChainMap({}, self.values)
         inner.updates = collections.ChainMap({}, self.updates)
         return inner
+
+    def standing_for(self, columns: Sequence[Sequence[Node]]) -> Self:
+        """An evaluation that runs the last node of each column in a way that suits them all."""
+        return self
 
     def has(self, edge: Edge | None) -> bool:
         if edge is None or edge in self.values:

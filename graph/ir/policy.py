@@ -18,6 +18,8 @@ class Policy:
     recompute: bool = False
     #: Finds the scopes that are those blocks. Without it they are chosen by size.
     blocks: re.Pattern[str] | None = None
+    #: Finds the scopes that are the steps of a scan.
+    scanned: re.Pattern[str] | None = None
     #: The type that matmuls and convolutions run in.
     compute_dtype: np.dtype | None = None
     #: The weights that are in `state` although their ops would train them.

@@ -1,5 +1,6 @@
 """Checking what a model is given: its inputs and its weights."""
 
+import re
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -113,13 +114,19 @@ def warn_if_widened(declared: Mapping[str, Weight], given: Mapping[str, Any]) ->
 def unknown_weights(given: Iterable[str], *known: Collection[str]) -> list[str]:
     """A line for each name that nothing would read. PyTorch's counts of batches may be left in."""
     return [
-        f"{name} is an adapter that this graph lacks; use the graph that lora returned"
-        if str(name).endswith((".lora_A.weight", ".lora_B.weight"))
-        else f"{name} is not a weight of the model"
+        f"{name} {_why_unknown(str(name))}"
         for name in given
         if not any(name in names for names in known)
         and not str(name).endswith("num_batches_tracked")
     ]
+
+
+def _why_unknown(name: str) -> str:
+    if re.search(r"\d-\d", name):
+        return "is not a weight of the model; if it is a stack of scan_layers, use model.unstack"
+    if name.endswith((".lora_A.weight", ".lora_B.weight")):
+        return "is an adapter that this graph lacks; use the graph that lora returned"
+    return "is not a weight of the model"
 
 
 def weight_problems(declared: Mapping[str, Weight], given: Mapping[str, Any]) -> list[str]:

@@ -1,8 +1,9 @@
 """What an op can ask of the run that it is part of."""
 
 import dataclasses
+import functools
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_ops import Implementation
+from pallas_ops import Implementation, get_default_implementation
 
 from .application import apply_op
 from .values import Value
@@ -24,10 +25,12 @@ _KERNEL_DTYPES = ("float16", "bfloat16", "float32", "float64", "int32", "int64")
 
 def key_for(key: Array, name: str) -> Array:
     """A key that depends only on `key` and `name`."""
-    # Two checksums, because one collides among some tens of thousands of names.
-    for text in (name, name[::-1]):
-        key = jax.random.fold_in(key, jnp.uint32(zlib.crc32(text.encode())))
-    return key
+    return functools.reduce(jax.random.fold_in, _checksums(name), key)
+
+
+def _checksums(name: str) -> np.ndarray:
+    """Two, because one collides among some tens of thousands of names."""
+    return np.array([zlib.crc32(text.encode()) for text in (name, name[::-1])], np.uint32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,12 +50,25 @@ class Context:
     compute_dtype: np.dtype | None = None
     #: The nodes that `mixed_precision` leaves alone.
     full_precision: frozenset["Node"] = frozenset()
+    #: The bodies of the loops whose steps `checkpoint` computes again.
+    recomputed: frozenset["Graph"] = frozenset()
+    #: In the body of `scan_layers`, which layer is running, and what each layer has for a `name`.
+    layer: Array | None = None
+    names_by_layer: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def can_recompute(self) -> bool:
+        """Pallas's interpreter has side effects, which `jax.checkpoint` refuses."""
+        return (self.implementation or get_default_implementation()) != "interpret"
 
     @property
     def key(self) -> Array:
         """This node's random key. Reading it is an error if the model was given none."""
         if self.model_key is None:
             raise ValueError("is random, so model.apply needs key=")
+        if names := self.names_by_layer.get(self.name):
+            table = jnp.asarray(np.stack([_checksums(f"{name}.{self.prefix}") for name in names]))
+            return functools.reduce(jax.random.fold_in, table[self.layer], self.model_key)
         return key_for(self.model_key, f"{self.name}.{self.prefix}")
 
     def weight(self, name: str, dtype: Any = None) -> Any:
@@ -78,7 +94,14 @@ class Context:
         """
         key = None if self.model_key is None else jax.random.fold_in(self.key, step)
         context = dataclasses.replace(
-            self, name="", model_key=key, weights={}, updates={}, captured={}, prefix=""
+            self,
+            name="",
+            model_key=key,
+            weights={},
+            updates={},
+            captured={},
+            prefix="",
+            names_by_layer={},
         )
         return subgraph.evaluate(inputs, self.captured.get(subgraph, []), context)
 

@@ -65,6 +65,7 @@ if TYPE_CHECKING:  # The same, for editors and type checkers.
     from .tensor.randomness import *
     from .tensor.searching import *
     from .tensor.sequences import *
+    from .tensor.sharding import *
     from .tensor.strings import *
     from .tensor.structure import *
     from .training import *

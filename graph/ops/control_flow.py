@@ -89,6 +89,7 @@ class Loop(OnnxOp):
         if staged is None or (stacked_types and (stops_early or limit is None)):
             may_stop = cond is not None and not self._never_stops
             return _unrolled_loop(step, limit, going, list(carried), stacked_types, may_stop)
+        staged = _checkpointed(staged, self.body, context)
         if stacked_types:  # The number of steps is a dimension of the results.
             limit, going = (x if is_static(x) else concrete(x) for x in (limit, going))
         if limit is None or not is_static(limit):
@@ -157,8 +158,8 @@ class Scan(OnnxOp):
             )
             state, ys = list(results[: len(state)]), list(results[len(state) :])
         else:
-            items = (jnp.arange(length), xs)
-            state, ys = lax.scan(lambda state, item: staged(item, state)[1:], first, items)
+            items, each = (jnp.arange(length), xs), _checkpointed(staged, self.body, context)
+            state, ys = lax.scan(lambda state, item: each(item, state)[1:], first, items)
         return *state, *(
             jnp.moveaxis(jnp.flip(y, 0) if backwards else y, 0, axis)
             for y, axis, backwards in self._layout("output", ys)
@@ -293,6 +294,13 @@ def _stage(step: Step, item: Any, carried: Values) -> tuple[Step | None, Values,
     except (TypeError, ValueError):  # A real error is raised again when the loop is unrolled.
         return None, carried, None
     return staged if types(following) == types(carried) else None, carried, stacked
+
+
+def _checkpointed(step: Step, body: Graph, context: Context) -> Step:
+    """After `checkpoint`, a step that keeps only its inputs for the backward pass."""
+    is_recomputed = body in context.recomputed and context.can_recompute
+    # The loop already keeps XLA from merging the recomputation with the original.
+    return jax.checkpoint(step, prevent_cse=False) if is_recomputed else step
 
 
 def _while_loop(step: Step, limit: Value, going: Value, values: Values) -> tuple[Value, ...]:

@@ -5,19 +5,20 @@ import itertools
 import math
 import re
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import jax
 import numpy as np
 
-import pallas_ops
-
+from .. import ops
 from ..ir import Graph, Node
-from ..ir.evaluation import Evaluation, Schedule
+from ..ir.analysis import all_nodes
+from ..ir.evaluation import Evaluation
 from ..op.limits import current_budget, spending
 from ..op.values import Value
-from .naming import compile_pattern, listing
+from .blocks import named_blocks, require_blocks, scope_of
+from .naming import compile_pattern
 from .padding import SAVED
 from .rewriter import with_policy
 
@@ -37,7 +38,7 @@ def checkpoint(graph: Graph, blocks: str | re.Pattern[str] | None = None) -> Gra
     """A graph whose backward pass computes each block again, in place of keeping its values.
 
     No value or gradient changes: dropout draws the same mask again, and running statistics
-    update once.
+    update once. Each step of a `Scan` or a `Loop` is computed again by itself.
 
     Args:
         graph: Recorded or loaded.
@@ -47,37 +48,102 @@ def checkpoint(graph: Graph, blocks: str | re.Pattern[str] | None = None) -> Gra
     """
     pattern = None if blocks is None else compile_pattern("checkpoint: blocks", blocks)
     result = with_policy(graph, recompute=True, blocks=pattern)
-    steps = Schedule(graph).steps if graph.outputs else graph.nodes
-    if pattern and not named_blocks(steps, pattern):
-        inner = (s for node in steps for s in scopes(node) if s != node.name)
-        found = listing(sorted(dict.fromkeys(inner), key=lambda s: len(re.findall("[./]", s))))
-        raise ValueError(f"checkpoint: {pattern.pattern!r} matches no scope. The scopes:{found}")
+    if pattern:
+        require_blocks("checkpoint", graph, pattern, (body for _, body in _loops(graph)))
     return result
 
 
-def run_checkpointed(evaluation: Evaluation, start: int) -> int:
+def recomputed_bodies(graph: Graph) -> frozenset[Graph]:
+    """The bodies of the loops whose steps are computed again."""
+    if not graph.policy.recompute:
+        return frozenset()
+    pattern = graph.policy.blocks
+    return frozenset(
+        body
+        for loop, body in _loops(graph)
+        if not pattern or any(scope_of(node, pattern) for node in (loop, *all_nodes(body)))
+    )
+
+
+def _loops(graph: Graph) -> Iterator[tuple[Node, Graph]]:
+    for node in all_nodes(graph):
+        if isinstance(node.op, ops.Scan | ops.BatchedScan | ops.Loop):
+            yield node, node.op.body
+
+
+def _recomputes(evaluation: Evaluation) -> bool:
+    return evaluation.schedule.graph.policy.recompute and evaluation.context.can_recompute
+
+
+def run_checkpointed(evaluation: Evaluation, start: int, stop: int) -> int:
     """`Evaluation.run`. After `checkpoint`, only what crosses between blocks is kept."""
-    schedule = evaluation.schedule
-    implementation = evaluation.context.implementation or pallas_ops.get_default_implementation()
-    # Pallas's interpreter has side effects, which `jax.checkpoint` refuses.
-    if not schedule.graph.policy.recompute or implementation == "interpret":
-        return evaluation.run(start)
-    if pattern := schedule.graph.policy.blocks:
-        blocks = [b for b in named_blocks(schedule.steps, pattern) if b.stop > start]
-    else:
-        cuts = [start + cut for cut in cheapest_cuts(_measure(evaluation, start))]
-        # What follows the last cut is differentiated first, so dropping it would save nothing.
-        blocks = list(map(range, [start, *cuts], cuts))
-    position = start
+    if not _recomputes(evaluation):
+        return evaluation.run(start, stop)
+    steps = evaluation.schedule.steps
+    if pattern := evaluation.schedule.graph.policy.blocks:
+        blocks = _named_blocks_within(steps, pattern, start, stop)
+        blocks = [x for x in blocks if len(x) > 1 or not _recomputes_itself(evaluation, x.start)]
+        return run_blocks(evaluation, range(start, stop), blocks)
+    # A loop over layers stays out of the blocks, or it would run three times.
+    loops = [i for i in range(start, stop) if _recomputes_itself(evaluation, i)]
+    for end in (*(i for i in loops if _scans_weights(steps[i])), stop):
+        cuts = [start + cut for cut in cheapest_cuts(_measure(evaluation, start, end))]
+        # What ends the graph is differentiated first, so dropping it would save nothing.
+        cuts += [end] * (start < end < len(steps))
+        blocks, following = list(map(range, [start, *cuts], cuts)), min(end + 1, stop)
+        if (start := run_blocks(evaluation, range(start, following), blocks)) < following:
+            break
+    return start
+
+
+def recomputed_in_a_scan(evaluation: Evaluation, start: int, body: range) -> list[range]:
+    """The blocks in the `body` that stands for each equal run of steps from `start` on."""
+    if not _recomputes(evaluation):
+        return []
+    if not (pattern := evaluation.schedule.graph.policy.blocks):
+        return [body]
+
+    def blocks_of(first: int) -> list[range]:
+        found = named_blocks(evaluation.schedule.steps[first : first + len(body)], pattern)
+        return [body[x.start : x.stop] for x in found]
+
+    layers = map(blocks_of, range(start, body.stop, len(body)))
+    return max(layers, key=lambda blocks: sum(map(len, blocks)))
+
+
+def run_blocks(
+    evaluation: Evaluation, steps: range, blocks: Sequence[range], prevent_cse: bool = True
+) -> int:
+    """`Evaluation.run` for `steps`, among which the backward pass computes `blocks` again."""
+    position = steps.start
     for block in blocks:
         if (position := evaluation.run(position, block.start)) < block.start:
             return position
-        if (position := _run_block(evaluation, position, block.stop)) < block.stop:
+        if (position := _run_block(evaluation, position, block.stop, prevent_cse)) < block.stop:
             return position
-    return evaluation.run(position)
+    return evaluation.run(position, steps.stop)
 
 
-def _run_block(evaluation: Evaluation, start: int, stop: int) -> int:
+def _named_blocks_within(
+    steps: Sequence[Node], pattern: re.Pattern[str], start: int, stop: int
+) -> list[range]:
+    return [
+        range(start + x.start, start + x.stop) for x in named_blocks(steps[start:stop], pattern)
+    ]
+
+
+def _recomputes_itself(evaluation: Evaluation, position: int) -> bool:
+    return not evaluation.context.recomputed.isdisjoint(
+        evaluation.schedule.steps[position].subgraphs
+    )
+
+
+def _scans_weights(loop: Node) -> bool:
+    arguments = filter(None, loop.inputs[: loop.num_arguments])
+    return any(isinstance(loop.graph.nodes[x.node].op, ops.Parameter) for x in arguments)
+
+
+def _run_block(evaluation: Evaluation, start: int, stop: int, prevent_cse: bool) -> int:
     """Only traced arrays go through `jax.checkpoint`. Static values must stay static."""
     leaves, structure = jax.tree.flatten(None)
 
@@ -90,7 +156,7 @@ def _run_block(evaluation: Evaluation, start: int, stop: int) -> int:
         leaves, structure = jax.tree.flatten(results)
         return list(filter(_is_traced, leaves))
 
-    arrays = iter(jax.checkpoint(block, policy=_POLICY)())
+    arrays = iter(jax.checkpoint(block, prevent_cse=prevent_cse, policy=_POLICY)())
     merged = [next(arrays) if _is_traced(x) else x for x in leaves]
     end, values, updates = jax.tree.unflatten(structure, merged)
     evaluation.values.update(values)
@@ -102,36 +168,13 @@ def _is_traced(value: Value) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def scopes(node: Node) -> list[str]:
-    """The scopes around a node, outermost first: its module's, and then its name's."""
-    return [
-        path[: separator.start()]
-        for path in (node.module, node.name)
-        for separator in re.finditer(r"(?<=.)([./]|$)", path)
-    ]
-
-
-def named_blocks(steps: Sequence[Node], pattern: re.Pattern[str]) -> list[range]:
-    """Runs of steps that share the outermost scope in which `pattern` is found."""
-    blocks: list[range] = []
-    current = None
-    for position, node in enumerate(steps):
-        found = (s for s in scopes(node) if any(pattern.search(s + end) for end in ("", ".", "/")))
-        if (scope := next(found, None)) is not None:
-            # A block takes in the steps between its own that belong to no other.
-            first = blocks.pop().start if scope == current else position
-            blocks.append(range(first, position + 1))
-            current = scope
-    return blocks
-
-
-def _measure(evaluation: Evaluation, start: int) -> Steps:
-    """The steps that can be traced, from `start` on."""
+def _measure(evaluation: Evaluation, start: int, stop: int) -> Steps:
+    """The steps that can be traced, from `start` to `stop`."""
     schedule, results = evaluation.schedule, []
 
     def trace() -> None:
         inner = evaluation.fork()
-        for node in schedule.steps[start : Evaluation.run(inner, start)]:  # Skipping no node.
+        for node in schedule.steps[start : Evaluation.run(inner, start, stop)]:  # Skipping no node.
             read = [edge for edge in node.results if edge in schedule.last_use]
             results.append([(_bytes(inner.values[e]), schedule.last_use[e] - start) for e in read])
 

@@ -79,7 +79,7 @@ def test_the_keys_of_the_records():
     }
     assert set(record["policy"]) == {
         *("recompute", "blocks", "compute_dtype", "frozen", "dropped", "caveats"),
-        "training_caveats",
+        *("training_caveats", "scanned"),
     }
     assert set(g.compile().__getstate__()) == {
         *("__version__", "graph", "implementation", "input_names", "output_names")

@@ -2,6 +2,8 @@
 
 import copy
 import math
+from collections.abc import Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +60,16 @@ class Plan(Flow):
         else:
             reason = "no matmul works on a tensor whose leading axes are the mask's"
         raise ValueError(f"skip_padding: found nothing to skip, because {reason}.")
+
+    def shared_by(self, columns: Sequence[Sequence[Node]]) -> Self:
+        """The plan for the body of a scan: a column's last node skips only what they all may."""
+        plan = copy.copy(self)
+        plan._leaks, plan.skippable = dict(self._leaks), set(self.skippable)
+        for *others, last in columns:
+            for edge in (x for node in others for x in node.results if x in self._leaks):
+                plan._leaks[edge._replace(node=last.index)] = self._leaks[edge]
+                plan.skippable.discard(last)
+        return plan
 
     def is_safe(self, edge: Edge) -> bool:
         """Whether a value may have garbage in its padded rows."""

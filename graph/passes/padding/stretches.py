@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
@@ -69,6 +69,12 @@ class _Skipping(Evaluation):
             else:
                 self._run_in_full(part)
         return super().run(end, stop)
+
+    def standing_for(self, columns: Sequence[Sequence[Node]]) -> Self:
+        if not all(column[-1] in self.plan.steps for column in columns):
+            return self
+        stale = {column[-1] for column in columns if not self.plan.is_static(column[-1])}
+        return dataclasses.replace(self, plan=self.plan.shared_by(columns), done=self.done - stale)
 
     def _run_in_full(self, node: Node) -> None:
         plan, step, inner = self.plan, self.plan.steps[node], self.fork()

@@ -10,7 +10,8 @@ import pytest
 
 from graph import checkpoint, ops
 from graph.passes import checkpointing
-from graph.passes.checkpointing import cheapest_cuts, named_blocks
+from graph.passes.blocks import named_blocks
+from graph.passes.checkpointing import cheapest_cuts
 from tests.graph.helpers import graph_of, normal, random_weights
 from tests.graph.passes.models import decoder, kept_bytes, resnet, step
 from tests.support.closeness import assert_close
