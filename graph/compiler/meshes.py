@@ -11,13 +11,12 @@ from typing import TypeVar
 
 import jax
 from jax import Array
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from .. import ops
 from ..ir import Node
 from ..op.values import Value, is_float
-from ..ops.attention.primitives import linear_call
+from .alike import split_like, with_gradient_split_alike
 
 Tree = TypeVar("Tree")
 
@@ -32,12 +31,17 @@ class ModelMesh:
         automatic = dict.fromkeys(self.outer.explicit_axes, AxisType.Auto)
         self.inner = self.outer.update_axis_types(automatic) if automatic else self.outer
 
+    @property
+    def _hides_shardings(self) -> bool:
+        """Inside a `shard_map` the partitioner doesn't say how the other axes split an array."""
+        return bool(self.outer.auto_axes) and not self.outer.manual_axes and self.outer.size > 1
+
     def splitting_gradients(self, weights: dict[str, Array]) -> dict[str, Array]:
         """Under automatic axes nothing else links a gradient's sharding to its weight's."""
-        if not self.outer.auto_axes:
+        if not self._hides_shardings:
             return weights
         return {
-            name: _with_gradient_alike(x) if is_float(x.dtype) and x.ndim else x
+            name: with_gradient_split_alike(x) if is_float(x.dtype) and x.ndim else x
             for name, x in weights.items()
         }
 
@@ -50,8 +54,11 @@ class ModelMesh:
         with jax.sharding.use_abstract_mesh(self.inner):
             yield self._typed(operands, self.inner, PartitionSpec())
 
-    def like(self, value: Tree, original: Array) -> Tree:
+    def like(self, value: Array, original: Array) -> Array:
         """A value from the automatic block, split as an array outside it is."""
+        if self._hides_shardings and value.ndim:
+            with self.automatic((value, original)) as pair:
+                value = split_like(*pair)
         return self._typed(value, self.outer, jax.typeof(original).sharding.spec)
 
     def result(self, value: Value, producer: Node, inputs: Sequence[Value]) -> Value:
@@ -87,16 +94,3 @@ def _shared_axes(x: Array, other: Array) -> list[str | tuple[str, ...] | None]:
     """How `other` is split along the leading axes whose sizes `x` has too."""
     axes = zip(x.shape, other.shape, jax.typeof(other).sharding.spec, strict=False)
     return [entry for _, _, entry in itertools.takewhile(lambda axis: axis[0] == axis[1], axes)]
-
-
-@jax.custom_jvp
-def _with_gradient_alike(weight: Array) -> Array:
-    return weight
-
-
-@_with_gradient_alike.defjvp
-def _with_gradient_alike_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    def transpose(weight: Array, cotangent: Array) -> list[Array]:
-        return [shard_alike(cotangent, weight)[0]]
-
-    return primals[0], linear_call(lambda _, tangent: tangent, transpose, primals, tangents)

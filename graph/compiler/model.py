@@ -223,7 +223,7 @@ class Model:
         return self._stacks.unstack(weights)
 
     def stack(self, weights: Mapping[str, Array]) -> Weights:
-        """The inverse of `unstack`, for what `load` doesn't take, such as an optimiser's moments."""
+        """The inverse of `unstack`, for dicts such as an optimiser's moments."""
         return self._stacks.stack(dict(weights))
 
     def apply(
@@ -272,8 +272,10 @@ class Model:
         if caveats := policy.caveats + policy.training_caveats * bool(training):
             warn = functools.partial(self._warn_once, caveats)
             outputs = when_differentiated(outputs, (params, state, inputs), warn)
-        following = self._stacks.updated(state, evaluation.updates)
-        return outputs[0] if len(outputs) == 1 else outputs, following
+        updates = self._stacks.updated(weights, evaluation.updates)
+        if not self._stacks.places.keys().isdisjoint(state):
+            updates = self.unstack(updates)
+        return outputs[0] if len(outputs) == 1 else outputs, {**state, **updates}
 
     def __repr__(self) -> str:
         return f"Model({', '.join(self.input_names)} -> {', '.join(self.output_names)})"
@@ -372,7 +374,7 @@ class Model:
         key, training = evaluation.context.model_key, evaluation.context.training
         stop, values, updates = _unwrap_static(self._segment(*arrays, key, start, training))
         evaluation.values.update(values)
-        evaluation.updates.update(updates)
+        evaluation.updates = updates
         return stop
 
     def _trace_segment(
@@ -391,8 +393,11 @@ class Model:
         if self.graph.origin == "onnx" and context.compute_dtype is None and not start:
             warn_if_widened(declared, weights)
         mesh = ModelMesh((weights, given))
-        with mesh.automatic((mesh.splitting_gradients(weights), updates, given, key)) as operands:
-            stop, values, changed = self._trace_steps(*operands, start, training)
+        with mesh.automatic((weights, updates, given, key)) as (inner, *others):
+            inner = mesh.splitting_gradients(inner)
+            stop, values, changed = self._trace_steps(inner, *others, start, training)
+            if stop == len(self._schedule.steps):  # No later step reads a layer's update.
+                changed = self._stacks.updated(inner, changed)
         nodes, inputs = self.graph.nodes, list(given.values())
         values = {edge: mesh.result(x, nodes[edge.node], inputs) for edge, x in values.items()}
         originals = Unstacked(weights, self._stacks)

@@ -1,7 +1,7 @@
 """The blocks of a graph that a pattern over name scopes and module paths finds."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from ..ir import Graph, Node
 from ..ir.analysis import all_nodes
@@ -24,12 +24,17 @@ def scope_of(node: Node, pattern: re.Pattern[str]) -> str | None:
     return next(found, None)
 
 
-def named_blocks(steps: Sequence[Node], pattern: re.Pattern[str]) -> list[range]:
-    """Runs of steps that share the outermost scope in which `pattern` is found."""
+def named_blocks(
+    steps: Sequence[Node], pattern: re.Pattern[str], ignored: Container[int] = ()
+) -> list[range]:
+    """Runs of steps that share the outermost scope in which `pattern` is found.
+
+    The nodes with the `ignored` indices count as being in no scope.
+    """
     blocks: list[range] = []
     current = None
     for position, node in enumerate(steps):
-        if (scope := scope_of(node, pattern)) is not None:
+        if node.index not in ignored and (scope := scope_of(node, pattern)) is not None:
             # A block takes in the steps between its own that belong to no other.
             first = blocks.pop().start if scope == current else position
             blocks.append(range(first, position + 1))

@@ -96,19 +96,16 @@ def run_checkpointed(evaluation: Evaluation, start: int, stop: int) -> int:
     return start
 
 
-def recomputed_in_a_scan(evaluation: Evaluation, start: int, body: range) -> list[range]:
-    """The blocks in the `body` that stands for each equal run of steps from `start` on."""
+def recomputed_in_a_scan(
+    evaluation: Evaluation, layers: Sequence[Sequence[Node]], body: range
+) -> list[range]:
+    """The blocks in a `body` that stands for all `layers`: those of the most recomputed one."""
     if not _recomputes(evaluation):
         return []
     if not (pattern := evaluation.schedule.graph.policy.blocks):
         return [body]
-
-    def blocks_of(first: int) -> list[range]:
-        found = named_blocks(evaluation.schedule.steps[first : first + len(body)], pattern)
-        return [body[x.start : x.stop] for x in found]
-
-    layers = map(blocks_of, range(start, body.stop, len(body)))
-    return max(layers, key=lambda blocks: sum(map(len, blocks)))
+    found = (named_blocks(nodes, pattern) for nodes in layers)
+    return [body[x.start : x.stop] for x in max(found, key=lambda blocks: sum(map(len, blocks)))]
 
 
 def run_blocks(

@@ -54,17 +54,16 @@ class Layers:
         scopes: The name of each block.
         rows: The nodes of each block, in corresponding order.
         inputs: For what the body reads from outside itself, its kind, and what each block reads.
-        start: The position of the first row among the steps. The others follow it directly.
+        sizes: Results of the body, each with a value that must be equal: see `Pairing.sizes`.
+        start, stop: The positions of the rows among the steps.
     """
 
     scopes: list[str]
     rows: list[list[Node]]
     inputs: dict[Edge, tuple[Kind, list[Edge]]]
+    sizes: list[tuple[Edge, Edge]]
     start: int = 0
-
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.rows) * len(self.rows[0])
+    stop: int = 0
 
     @property
     def body(self) -> range:
@@ -114,13 +113,15 @@ def scanned_schedule(graph: Graph) -> tuple[Schedule, list[Layers]]:
     runs, _ = _find_runs(schedule, graph.policy.scanned)
     steps, positions = list(schedule.steps), {x: i for i, x in enumerate(schedule.steps)}
     for layers in runs:
-        inside = dict.fromkeys(itertools.chain(*layers.rows))
+        first = (a for a, b in zip(*layers.rows[:2], strict=True) if a is not b)
+        inside = dict.fromkeys(itertools.chain(first, *layers.rows[1:]))
         start, stop = min(map(positions.__getitem__, inside)), positions[layers.rows[-1][-1]] + 1
         steps[start:stop] = [*(x for x in steps[start:stop] if x not in inside), *inside]
-        layers.start = stop - len(inside)
+        layers.start, layers.stop = stop - len(inside), stop
     schedule.reorder(steps)
     for layers in runs:  # The body must give what any of the blocks gives.
-        for edge in (*layers.carried.values(), *(x[-1] for x in layers.results(schedule))):
+        results = (edges[-1] for edges in layers.results(schedule))
+        for edge in (*layers.carried.values(), *results, *(edge for edge, _ in layers.sizes)):
             if schedule.last_use.get(edge, -1) < layers.stop:
                 schedule.last_use[edge] = len(steps)
     return schedule, runs
@@ -129,7 +130,9 @@ def scanned_schedule(graph: Graph) -> tuple[Schedule, list[Layers]]:
 def _find_runs(schedule: Schedule, pattern: re.Pattern[str]) -> tuple[list[Layers], list[str]]:
     """The runs, and a line for each block that doesn't repeat the one before."""
     steps, pairer = schedule.steps, Pairer(schedule)
-    named = named_blocks(steps, pattern)
+    # An exporter may leave one block's arithmetic on sizes in the middle of another.
+    is_moved = _among_later_blocks(steps, pattern)
+    named = named_blocks(steps, pattern, ignored=is_moved & pairer.sizes)
     scopes = [scope_of(steps[block.start], pattern) or "" for block in named]
     blocks = list(_with_what_follows(named, steps))
     runs, differences, run = list[_Run](), list[str](), None
@@ -146,6 +149,17 @@ def _find_runs(schedule: Schedule, pattern: re.Pattern[str]) -> tuple[list[Layer
             runs += [current] * (run is None)
             run = current
     return [run.finish() for run in runs], differences
+
+
+def _among_later_blocks(steps: Sequence[Node], pattern: re.Pattern[str]) -> set[int]:
+    """The nodes that come after the start of a later block than their own."""
+    order, found = dict[str, int](), set[int]()
+    for node in steps:
+        if (scope := scope_of(node, pattern)) and order.setdefault(scope, len(order)) < len(
+            order
+        ) - 1:
+            found.add(node.index)
+    return found
 
 
 def _with_what_follows(blocks: Sequence[range], steps: Sequence[Node]) -> Iterator[range]:
@@ -175,10 +189,11 @@ class _Run:
 
     def extend(self, scope: str, pairing: Pairing, steps: Sequence[Node]) -> None:
         """Adds a block, or raises `Difference`. `steps` run from the block before to its end."""
-        if not pairing.nodes:
-            raise Difference("it only makes values that the blocks share")
         if self.pairings:
             self._require_same_wiring(pairing)
+        has_weights = any(node.weight_names for node in pairing.nodes)
+        if not has_weights and {Kind.CARRIED, Kind.WEIGHT}.isdisjoint(pairing.kinds.values()):
+            raise Difference("it has no weights, and reads nothing from that block")
         inside = self.inside | {x.index for pair in pairing.nodes.items() for x in pair}
         for node in steps:
             if node.index not in inside and not inside.isdisjoint(node.producers):
@@ -198,6 +213,8 @@ class _Run:
     def _require_same_wiring(self, pairing: Pairing) -> None:
         """That the new block follows the last one as that followed the one before."""
         last = self.pairings[-1]
+        if pairing.sizes:
+            raise Difference("it works out a size that the block before is given")
         if odd := last.nodes.keys() ^ set(pairing.nodes.values()):
             raise Difference(f"{min(x.name for x in odd)} repeats in only some blocks")
         for edge, other in pairing.inputs.items():
@@ -217,4 +234,6 @@ class _Run:
             rows.append([pairing.nodes[node] for node in rows[-1]])
             for _, edges in inputs.values():
                 edges.insert(0, pairing.inputs[edges[0]])
-        return Layers(self.scopes, rows[::-1], inputs)
+        in_body = {a.index: b.index for a, b in zip(rows[-2], rows[0], strict=True)}
+        sizes = [(x._replace(node=in_body[x.node]), given) for x, given in self.pairings[0].sizes]
+        return Layers(self.scopes, rows[::-1], inputs, sizes)

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from ...ir import Edge, Graph, Node
-from ...ir.analysis import edges_with_role, live_nodes
+from ...ir.analysis import edges_with_role, live_nodes, value_producers
 from ...ir.evaluation import Schedule
 from ...op import Op, Role
 from ...op.fields import bits
@@ -39,6 +39,9 @@ class Pairing(NamedTuple):
     nodes: dict[Node, Node]
     inputs: dict[Edge, Edge]
     kinds: dict[Edge, Kind]
+    #: Sizes that the block works out, each with the one that the block before is given instead.
+    #: Only tracing shows whether they are equal. The nodes for them are paired with themselves.
+    sizes: list[tuple[Edge, Edge]]
 
 
 @dataclasses.dataclass
@@ -51,6 +54,7 @@ class Pairer:
         earlier, later = (steps[x.start : x.stop] for x in (before, block))
         in_earlier, in_later = set(earlier), set(later)
         nodes, inputs, taken = dict[Node, Node](), dict[Edge, Edge](), set[Node]()
+        sizes, for_sizes = list[tuple[Edge, Edge]](), set[Edge]()
 
         def join(node: Node, twin: Node) -> None:
             if self._signature(node) != self._signature(twin):
@@ -61,22 +65,42 @@ class Pairer:
             taken.add(twin)
 
         for node in reversed(later):
-            if node not in nodes:
-                if all(self.schedule.last_use.get(x, 0) < block.stop for x in node.results):
-                    continue  # It only makes a shared value.
+            is_read_later = any(
+                self.schedule.last_use.get(x, 0) >= block.stop for x in node.results
+            )
+            if node not in nodes and is_read_later:
                 join(node, self._latest_like(node, [x for x in earlier if x not in taken]))
+            if node not in nodes:  # It only makes a size, or a value that the blocks share.
+                if node.index in self.sizes and not for_sizes.isdisjoint(node.results):
+                    nodes[node] = node
+                    for_sizes.update(filter(None, node.inputs))
+                continue
             for edge, other in zip(node.inputs, nodes[node].inputs, strict=True):
                 if edge is None or other is None:
                     continue
                 source, twin = graph.nodes[edge.node], graph.nodes[other.node]
-                if source in in_later and not self._are_equal(edge, other):
-                    if twin not in in_earlier or edge.result != other.result:
+                if source not in in_later or self._are_equal(edge, other):
+                    if not self._are_equal(inputs.setdefault(edge, other), other):
                         raise Difference(self._reads(node, edge, nodes[node], other))
+                elif twin in in_earlier and edge.result == other.result:
                     join(source, twin)
-                elif not self._are_equal(inputs.setdefault(edge, other), other):
+                elif twin not in in_earlier and self.sizes >= {source.index, twin.index}:
+                    sizes.append((edge, other))
+                    for_sizes.add(edge)
+                else:
                     raise Difference(self._reads(node, edge, nodes[node], other))
+        inputs = {x: x for x in for_sizes if graph.nodes[x.node] not in nodes} | inputs
         kinds = {edge: self._kind(edge, other, taken) for edge, other in inputs.items()}
-        return Pairing(nodes, inputs, kinds)
+        return Pairing(nodes, inputs, kinds, sizes)
+
+    @functools.cached_property
+    def sizes(self) -> set[int]:
+        """The nodes that read only shapes and constants."""
+        found: set[int] = set()
+        for node in live_nodes(self.schedule.graph):
+            if node.op.folds and found.issuperset(value_producers(node)):
+                found.add(node.index)
+        return found
 
     def _latest_like(self, node: Node, candidates: Sequence[Node]) -> Node:
         signature = self._signature(node)
@@ -157,7 +181,7 @@ def _structure(op: Op) -> Hashable:
     settings = op.settings().values()
     if not any(isinstance(x, Graph) for x in settings):
         return op
-    return type(op), *(of_graph(x) if isinstance(x, Graph) else bits(x) for x in settings)
+    return op.kind, tuple(of_graph(x) if isinstance(x, Graph) else bits(x) for x in settings)
 
 
 def _describe(node: Node) -> str:

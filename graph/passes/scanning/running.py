@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 
 from ...ir import Edge
 from ...ir.evaluation import Evaluation
+from ...op.fields import bits
 from ...op.limits import current_budget, spending
 from ...op.values import Int64, Value, format_type, is_static, to_device
 from ..checkpointing import recomputed_in_a_scan, run_blocks, run_checkpointed
@@ -50,7 +51,7 @@ class _Carry(NamedTuple):
 class _Slice(NamedTuple):
     """What one block has to itself."""
 
-    index: Array
+    layer: Array
     weights: dict[str, Array]
     values: dict[Edge, Value]
 
@@ -66,7 +67,7 @@ class _Scan:
         self.carried = layers.carried
         self.weights = {names[-1]: names for names in layers.weights}
         self.results = {edges[-1]: edges for edges in layers.results(evaluation.schedule)}
-        self.recomputed = recomputed_in_a_scan(evaluation, layers.start, layers.body)
+        self.recomputed = recomputed_in_a_scan(evaluation, layers.rows, layers.body)
         #: The results that are known while tracing, and so the same in every block.
         self.static: dict[Edge, Value] = {}
 
@@ -151,12 +152,16 @@ class _Scan:
         inner.weights = ChainMap(own.weights, cast(dict[str, Array], inner.weights))
         names = [[streams[x.index] for x in c] for c in layers.columns if c[-1].index in streams]
         inner.context = dataclasses.replace(
-            inner.context, layer=own.index, names_by_layer={x[-1]: x for x in names}
+            inner.context, layer=own.layer, names_by_layer={x[-1]: x for x in names}
         )
         stop = run_blocks(inner, layers.body, self.recomputed, prevent_cse=False)
         if stop < layers.stop:
             node = inner.schedule.steps[stop]
             raise Difference(f"{node.name} ({node.op.kind}) needs the values of its inputs")
+        for edge, given in layers.sizes:
+            pair = inner.values[edge], self.evaluation.read(given)
+            if not all(map(is_static, pair)) or bits(pair[0]) != bits(pair[1]):
+                raise Difference(f"{self._name(edge)} is not known to equal {self._name(given)}")
         results = {edge: inner.values[edge] for edge in self.results}
         self.static = {edge: x for edge, x in results.items() if is_static(x)}
         traced = {edge: _unlabelled(x) for edge, x in results.items() if edge not in self.static}

@@ -3,16 +3,18 @@
 import dataclasses
 import functools
 import re
-from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import cast
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ...op import Weight
+
+Stored = TypeVar("Stored", bound=Array | np.ndarray)
 
 
 class Stacks:
@@ -68,16 +70,16 @@ class Stacks:
                 held[stack] = _stacked([arrays.pop(x) for x in self.members[stack]])
         return held
 
-    def updated(self, state: Mapping[str, Array], updates: Mapping[str, Array]) -> dict[str, Array]:
-        """`state`, laid out as it is, with `updates` by their layers' names."""
-        following = dict(state)
-        stacks = {x: self.places[x][0] for x in updates if x in self.places and x not in state}
-        for stack in dict.fromkeys(stacks.values()):
-            layers = ChainMap(dict(updates), cast(dict[str, Array], Unstacked(state, self)))
-            following[stack] = _stacked([layers[name] for name in self.members[stack]])
-        return following | {name: x for name, x in updates.items() if name not in stacks}
+    def updated(self, held: Mapping[str, Array], updates: Mapping[str, Array]) -> dict[str, Array]:
+        """The entries of `held` that change with `updates`, which may be single layers'."""
+        changed = {name: x for name, x in updates.items() if name not in self.places}
+        before = Unstacked(held, self)
+        for stack in dict.fromkeys(self.places[x][0] for x in updates if x in self.places):
+            layers = [updates[x] if x in updates else before[x] for x in self.members[stack]]
+            changed[stack] = _stacked(layers)
+        return changed
 
-    def unstack(self, held: Mapping[str, Array]) -> dict[str, Array]:
+    def unstack(self, held: Mapping[str, Stored]) -> dict[str, Stored]:
         arrays = {}
         for name, x in held.items():
             if name not in self.members:
@@ -126,7 +128,7 @@ def _stack_name(first: str, last: str) -> str:
     return "".join(x if x == y else f"{x}-{y}" for x, y in zip(a, b, strict=True))
 
 
-def _known_sharding(x: Array) -> NamedSharding | None:
+def _known_sharding(x: Array | np.ndarray) -> NamedSharding | None:
     sharding = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
     return sharding if isinstance(sharding, NamedSharding) else None
 
@@ -138,10 +140,10 @@ def _stacked(arrays: Sequence[Array]) -> Array:
     return jnp.stack(arrays)
 
 
-def _unstacked(x: Array) -> Sequence[Array]:
+def _unstacked(x: Stored) -> Sequence[Stored]:
     if sharding := _known_sharding(x):
         return _placed(jnp.unstack, sharding.update(spec=PartitionSpec(*sharding.spec[1:])))(x)
-    return jnp.unstack(x) if isinstance(x, Array) else list(x)
+    return cast(Sequence[Stored], jnp.unstack(x) if isinstance(x, Array) else list(x))
 
 
 @functools.cache
