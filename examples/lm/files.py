@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +14,8 @@ import jax
 import numpy as np
 import transformers
 from huggingface_hub import snapshot_download
-from safetensors.flax import load_file, save_file
+from safetensors import safe_open
+from safetensors.flax import save_file
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
 from . import llama
@@ -22,7 +23,7 @@ from .data import byte_tokenizer
 from .folder import save as save_folder
 
 T = TypeVar("T")
-Weights = dict[str, jax.Array]
+Weights = Mapping[str, jax.Array | np.ndarray]
 QKV, MLP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj", "down_proj")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -111,7 +112,39 @@ def untrained(config: llama.Config) -> Pretrained:
     )
 
 
-def load(model: str) -> tuple[Pretrained, Weights]:
+@dataclasses.dataclass
+class StoredWeights(Mapping[str, np.ndarray]):
+    """Reads a weight, in float32, each time that it is asked for. So no host holds them all."""
+
+    #: Each weight's file, and its name there.
+    places: dict[str, tuple[Path, str]]
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        path, stored_name = self.places[name]
+
+        def read(path: Path) -> np.ndarray:
+            with safe_open(path, "numpy") as file:
+                return file.get_tensor(stored_name).astype("float32", copy=False)
+
+        return _read(path, read)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.places)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+
+def load(model: str) -> tuple[Pretrained, dict[str, np.ndarray]]:
+    """`open_model`, with all the weights in memory."""
+    pretrained, weights = open_model(model)
+    return pretrained, dict(weights)
+
+
+def open_model(model: str) -> tuple[Pretrained, StoredWeights]:
     """A model in float32, from a folder or by its name on the Hugging Face hub."""
     folder = Path(model) if Path(model).is_dir() else _download(model)
     shards = _shards(folder)
@@ -133,21 +166,28 @@ def load(model: str) -> tuple[Pretrained, Weights]:
         _read(folder / "generation_config.json", _generation) if has_generation else None,
     )
     pretrained = _read(folder / "config.json", lambda _: Pretrained(*parts))
-    weights = {
-        name: weight.astype("float32")
+    places = {
+        name: (folder / shard, name)
         for shard, names in shards.items()
-        for name, weight in _read(folder / shard, load_file).items()
+        for name in _read(folder / shard, _names_in)
         # Older checkpoints store the rotary frequencies, which transformers also computes anew.
         if (names is None or name in names) and not name.endswith("rotary_emb.inv_freq")
     }
+    weights = StoredWeights(places)
     if pretrained.config.tie_word_embeddings and HEAD in weights:
-        if np.array_equal(weights.setdefault(EMBEDDING, weights[HEAD]), weights[HEAD]):
-            del weights[HEAD]
+        places.setdefault(EMBEDDING, places[HEAD])
+        if np.array_equal(weights[EMBEDDING], weights[HEAD]):
+            del places[HEAD]
         else:  # As transformers does.
             print(f"warning: {model}'s head differs from its embedding: untied.", file=sys.stderr)
             pretrained.settings.tie_word_embeddings = False
             pretrained = dataclasses.replace(pretrained)
     return pretrained, weights
+
+
+def _names_in(path: Path) -> list[str]:
+    with safe_open(path, "numpy") as file:
+        return file.keys()
 
 
 def _download(model: str) -> Path:

@@ -33,6 +33,13 @@ def parse(argv: list[str] | None, description: str) -> argparse.Namespace:
     add("--mixed-precision", action="store_true", help="products in bfloat16, the rest in float32")
     add("--no-skip-padding", dest="skip_padding", action="store_false", help="compute padding too")
     add("--gradient-checkpointing", action="store_true", help="recompute each layer's activations")
+    add(
+        "--grad-tolerance",
+        type=float,
+        help="let the head's gradient skip unlikely classes, to this error (default: exact)",
+    )
+    add("--fsdp", type=positive(int), default=1, help="devices that share each weight and moment")
+    add("--tp", type=positive(int), default=1, help="devices that share each matmul")
     add("--lora", type=positive(int), metavar="RANK", help="train only adapters of this rank")
     add("--lora-targets", metavar="REGEX", help="default: _proj, which is all")
     duration = parser.add_mutually_exclusive_group().add_argument

@@ -7,6 +7,9 @@ import numpy as np
 
 from graph import Graph, Tensor, ops
 
+#: Finds the scope of each layer.
+LAYERS = r"layers\.\d+"
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -44,7 +47,12 @@ class Cache:
         return self.buffers[-1]
 
 
-def loss_graph(config: Config, dtype: str = "float32", packed: bool = False) -> Graph:
+def loss_graph(
+    config: Config,
+    dtype: str = "float32",
+    packed: bool = False,
+    grad_tolerance: float | None = None,
+) -> Graph:
     """The summed loss of `labels`, each the token after its position, over `denominator`.
 
     If `packed`, a row holds several sequences, which `segments` tells apart.
@@ -55,7 +63,8 @@ def loss_graph(config: Config, dtype: str = "float32", packed: bool = False) -> 
     denominator = g.input("float32", (), name="denominator")
     segments = g.input("int32", ("batch", "length"), name="segments") if packed else None
     hidden, head = decoder(config, tokens, dtype, segments=segments)
-    g.output(ops.LinearCrossEntropy()(hidden, head, labels, denominator=denominator))
+    loss = ops.LinearCrossEntropy(grad_tolerance=grad_tolerance)
+    g.output(loss(hidden, head, labels, denominator=denominator))
     return g
 
 

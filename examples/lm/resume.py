@@ -57,7 +57,7 @@ class Snapshots:
             refuse_link(path)
         self.folder, self.every, self.settings = folder.resolve(), every, settings
         self.step, self.latest, before = max(find(self.folder), default=(0, None, settings))
-        if changed := [name for name in settings if before.get(name) != settings[name]]:
+        if changed := [name for name in settings if before.get(name, "None") != settings[name]]:
             raise ValueError(
                 f"{self.latest} holds a run with another {', '.join(changed)}; "
                 "remove it, or choose another --output."
@@ -67,6 +67,9 @@ class Snapshots:
         self._clear_staging()
         self.checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
         self.thread, self.pending = ThreadPoolExecutor(1), list[Future[None]]()
+
+    def is_due(self, step: int) -> bool:
+        return step % self.every == 0
 
     def restore(self, initial: Tree) -> Tree:
         """The latest snapshot in place of `initial`, whose arrays it frees; or else `initial`."""
@@ -79,7 +82,7 @@ class Snapshots:
 
     def save_if_due(self, step: int, tree: Tree) -> None:
         """Writes in the background. A snapshot counts only once it is whole."""
-        if step % self.every == 0:
+        if self.is_due(step):
             self._wait()
             contents = ocp.args.Composite(default=ocp.args.StandardSave(tree))
             with self._reporting():

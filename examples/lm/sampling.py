@@ -6,6 +6,7 @@ from collections.abc import Collection
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 
 from . import llama
 
@@ -51,5 +52,6 @@ class Sampler:
 
 def _draw(logits: jax.Array, temperature: float, rng: np.random.Generator) -> int:
     """The Gumbel-max trick, on one row."""
-    scores = np.asarray(logits, np.float32)
+    is_local = logits.is_fully_addressable  # Or else every host is sampling, from split weights.
+    scores = np.asarray(logits if is_local else process_allgather(logits, tiled=True), np.float32)
     return int(np.argmax(scores + temperature * rng.gumbel(size=scores.shape)))
