@@ -62,13 +62,26 @@ class Plan(Flow):
         raise ValueError(f"skip_padding: found nothing to skip, because {reason}.")
 
     def shared_by(self, columns: Sequence[Sequence[Node]]) -> Self:
-        """The plan for the body of a scan: a column's last node skips only what they all may."""
+        """The plan for a scan's body, whose nodes end the columns and stand for all in them.
+
+        It skips nothing if another layer's padded rows are needed where the body's are not.
+        """
+        inside = {node for column in columns for node in column}
+
+        def is_needed(edge: Edge) -> bool:
+            if edge in self.late:
+                return edge in self._leaks
+            return self.is_read_later(edge) or not inside.issuperset(self.readers[edge])
+
+        if not any(
+            is_needed(edge) and self.is_safe(edge._replace(node=column[-1].index))
+            for column in columns
+            for node in column
+            for edge in node.results
+        ):
+            return self
         plan = copy.copy(self)
-        plan._leaks, plan.skippable = dict(self._leaks), set(self.skippable)
-        for *others, last in columns:
-            for edge in (x for node in others for x in node.results if x in self._leaks):
-                plan._leaks[edge._replace(node=last.index)] = self._leaks[edge]
-                plan.skippable.discard(last)
+        plan._leaks, plan.skippable = dict.fromkeys(self.late), set()
         return plan
 
     def is_safe(self, edge: Edge) -> bool:

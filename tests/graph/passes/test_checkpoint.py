@@ -8,12 +8,12 @@ import jax
 import numpy as np
 import pytest
 
-from graph import checkpoint, ops
+from graph import Graph, checkpoint, ops
 from graph.passes import checkpointing
 from graph.passes.blocks import named_blocks
 from graph.passes.checkpointing import cheapest_cuts
 from tests.graph.helpers import graph_of, normal, random_weights
-from tests.graph.passes.models import decoder, kept_bytes, resnet, step
+from tests.graph.passes.models import decoder, equations, kept_bytes, resnet, step
 from tests.support.closeness import assert_close
 
 
@@ -111,3 +111,43 @@ def test_bad_arguments():
         checkpoint(g, "layer(")
     with pytest.raises(TypeError, match="before it is compiled"):
         checkpoint(g.compile())
+
+
+def looping(kind):
+    """Six steps of a wide MLP on a narrow value, as a `Scan` over weights or as a `Loop`."""
+    g = Graph()
+    x, down = g.input("float32", (5, 4)), g.parameter("down", (64, 4))
+    body = g.subgraph()
+    _, *going = (body.input(*x) for x in [("int64", ()), ("bool", ())]) if kind == "Loop" else [0]
+    h = body.input("float32", (5, 4))
+    up = body.input("float32", (4, 64)) if kind == "Scan" else g.parameter("up", (4, 64))
+    with body.name_scope("mlp"):
+        body.output(*going, h + ops.Dropout(0.2)(ops.Tanh()(h @ up)) @ down)
+    if kind == "Scan":
+        x = ops.Scan(body, num_scan_inputs=1)(x, g.parameter("up", (6, 4, 64)), name="layers")
+    else:
+        x = ops.Loop(body)(np.int64(6), None, x, name="layers")
+    g.output(ops.Tanh()(x, name="last"))
+    return g, (normal(5, 4),)
+
+
+@pytest.mark.parametrize("kind", ["Scan", "Loop"])
+def test_the_steps_of_a_loop_are_recomputed_once(kind):
+    g, inputs = looping(kind)
+    one_step = 5 * 64 * 4
+    assert kept_bytes(g, inputs) == kept_bytes(checkpoint(g, "last"), inputs) > 6 * one_step
+    for blocks in None, "layers", "mlp":
+        found = equations(checkpoint(g, blocks), inputs)
+        assert kept_bytes(checkpoint(g, blocks), inputs) < one_step
+        stacked = [x.aval.shape for e in found if e.primitive.name == "scan" for x in e.outvars]
+        assert (6, 5, 4) in stacked and (6, 5, 64) not in stacked
+        # Two forwards, the first of them again, and four backwards.
+        assert sum(e.primitive.name == "dot_general" for e in found) == 7
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Scan", "Loop"])
+@pytest.mark.usefixtures("unoptimised")
+def test_a_recomputed_loop_gives_the_same(kind):
+    g, inputs = looping(kind)
+    assert_close(step(checkpoint(g), inputs), step(g, inputs))
