@@ -114,7 +114,7 @@ def test_a_gradient_is_split_as_its_own_weight(kind, sets_mesh):
     assert_close(found, results(MLP, weights, [X]))
 
 
-@pytest.mark.parametrize("kind", [slow("automatic"), full("explicit"), full("mixed")])
+@pytest.mark.parametrize("kind", [full("automatic"), full("explicit"), full("mixed")])
 def test_other_transforms(kind):
     model, mesh = scan_layers(MLP, LAYERS).compile(), mesh_of(kind)
     weights = random_checkpoint(model)
@@ -142,8 +142,8 @@ def test_other_transforms(kind):
 
 @pytest.mark.parametrize("kind", [slow("explicit"), full("automatic")])
 def test_inside_a_shard_map_over_one_axis(kind):
-    model, mesh = constrain(MLP, LAYERS, P("data", "model")).compile(), mesh_of(kind)
-    weights = random_checkpoint(model)
+    model = constrain(graph_of(mlp, X[:2]), LAYERS, P("data", "model")).compile()
+    weights, mesh = random_checkpoint(model), mesh_of(kind)
 
     def loss(params, x):
         return jnp.sin(model.apply(params, {}, x)[0]).sum()
@@ -155,7 +155,7 @@ def test_inside_a_shard_map_over_one_axis(kind):
     with jax.set_mesh(mesh):
         params, _ = model.load(weights, shardings=model.shardings(mesh, fsdp="model"))
         found = jax.jit(jax.value_and_grad(summed))(params, *by_rows(mesh, X))
-    assert_close(found, jax.value_and_grad(loss)(weights, X))
+    assert_close(found, jax.value_and_grad(lambda p: loss(p, X[:2]) + loss(p, X[2:]))(weights))
 
 
 @pytest.mark.parametrize("kind", [slow("explicit"), full("automatic")])
@@ -237,7 +237,8 @@ def test_rules_come_first_and_fsdp_takes_the_rest():
 
     assert specs({"rul": P("model"), re.compile("ruled"): P()}) == {
         **dict.fromkeys(shapes, P()),
-        **{"wide": P(None, "data"), "odd": P(None, "data"), "ruled": P("model")},
+        **dict.fromkeys(["wide", "odd"], P(None, "data")),
+        "ruled": P("model"),
     }
     assert specs(fsdp=("data", "model"))["wide"] == P(None, ("data", "model"))
     assert specs(mesh=jax.make_mesh((2, 2), ("data", "fsdp")))["wide"] == P(None, "fsdp")

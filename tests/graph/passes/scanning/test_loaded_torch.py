@@ -35,9 +35,9 @@ RULES = {
 def build(name):
     """With two layers, so that both must be in the scan."""
     gpt2 = functools.partial(torch_models._gpt2, n_layer=2)
-    with mock.patch.dict(torch_models.ENCODER, num_hidden_layers=2):
-        with mock.patch.dict(torch_models.MODELS, gpt2=gpt2):
-            return torch_models.build(name)
+    encoder = mock.patch.dict(torch_models.ENCODER, num_hidden_layers=2)
+    with encoder, mock.patch.dict(torch_models.MODELS, gpt2=gpt2):
+        return torch_models.build(name)
 
 
 @pytest.fixture(scope="module")
