@@ -90,7 +90,7 @@ class Model:
         self._inputs = [(n, n.op) for n in self.graph.inputs if isinstance(n.op, Input)]
         self._schedule, self._layers = scanned_schedule(self.graph)
         self._shape_deciding = shape_deciding(self.graph)
-        self._large_constants: dict[np.dtype, dict[Edge, Array]] = {}
+        self._on_device: dict[Edge, Array] | None = None
 
     def _choose_mode(self, source: Graph) -> Graph:
         if not (source.origin == "onnx" and depends_on_mode(source)):
@@ -332,24 +332,29 @@ class Model:
             )
         return values
 
-    def _constants(self) -> dict[Edge, Array]:
-        """Large constants, as arguments of the program: as literals they make XLA slow.
+    @functools.cached_property
+    def _large_values(self) -> dict[Edge, np.ndarray]:
+        """Strings and 64-bit values are left to their readers, which check any narrowing."""
+        constants = {
+            Edge(node.index): node.op.apply()
+            for node in self.graph.nodes
+            if isinstance(node.op, Constant) and node.index not in self._shape_deciding
+        }
+        return {
+            edge: value
+            for edge, value in constants.items()
+            if np.size(value) > FOLD_LIMIT and value.dtype.itemsize < 8
+        }
 
-        Strings and 64-bit values are left to their readers, which check any narrowing.
-        """
-        if (setting := canonical(int)) not in self._large_constants:
-            constants = {
-                Edge(node.index): node.op.apply()
-                for node in self.graph.nodes
-                if isinstance(node.op, Constant) and node.index not in self._shape_deciding
-            }
-            with jax.ensure_compile_time_eval():
-                self._large_constants[setting] = {
-                    edge: to_device(value)
-                    for edge, value in constants.items()
-                    if np.size(value) > FOLD_LIMIT and value.dtype.itemsize < 8
-                }
-        return self._large_constants[setting]
+    def _constants(self) -> dict[Edge, Array]:
+        """Large constants, as arguments of the program: as literals they make XLA slow."""
+        if self._on_device is not None:
+            return self._on_device
+        with jax.ensure_compile_time_eval():
+            arrays = {edge: to_device(value) for edge, value in self._large_values.items()}
+        if jax.sharding.get_abstract_mesh().empty:  # Or else they would suit only that mesh.
+            self._on_device = arrays
+        return arrays
 
     def _run(self, evaluation: Evaluation, weights: Weights) -> None:
         steps = self._schedule.steps
@@ -417,7 +422,7 @@ class Model:
         context, by_layer = self._context(training, key), Unstacked(weights, self._stacks)
         evaluation = Evaluation(self._schedule, context, by_layer, _unwrap_static(given), updates)
         # Under the user's `jit` large constants are literals, which XLA takes seconds to fold.
-        for edge in self._constants():
+        for edge in self._large_values:
             if isinstance(value := evaluation.values.get(edge), jax.Array):
                 evaluation.values[edge] = jax.lax.optimization_barrier(value)
         stop = run_scanned(skipping_padding(evaluation, start), self._layers, start)

@@ -75,12 +75,10 @@ class _Scan:
         evaluation, layers = self.evaluation, self.layers
         slices = self._slices()
         first = {edge: self._read(edges[0]) for edge, edges in layers.reads(Kind.CARRIED).items()}
+        one = jax.tree.map(lambda x: x[0], slices)
         with spending(copy.copy(current_budget())):  # The steps spend again when they really run.
-            trial = jax.jit(lambda x, xs: self._step(x, jax.tree.map(lambda y: y[0], xs)))
-            jaxpr = trial.trace(_Carry(first, {}), slices).jaxpr
-            types, _ = jax.tree.unflatten(
-                jax.tree.structure(trial.eval_shape(_Carry(first, {}), slices)), jaxpr.out_avals
-            )
+            jaxpr, shapes = jax.make_jaxpr(self._step, return_shape=True)(_Carry(first, {}), one)
+        types, _ = jax.tree.unflatten(jax.tree.structure(shapes), jaxpr.out_avals)
         state = {x: evaluation.updates.get(x, evaluation.weights[x]) for x in types.state}
         values = {x: self._typed_as(x, first[x], types.values[x]) for x in first}
         step = self._step

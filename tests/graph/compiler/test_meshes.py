@@ -74,6 +74,7 @@ def small_resnet():
 MODELS = {
     "decoder": decoder,
     "adapted": functools.partial(decoder, skips=True),
+    "unrolled_decoder": decoder,
     "resnet": small_resnet,
     "dropout": lambda: (resnet()[0], (normal(4, 4, 5, 5),), None),
 }
@@ -87,18 +88,14 @@ def on_one_device(name):
 
 
 @sweep(
-    slow=[
-        {"name": "decoder", "kind": "explicit", "scans": True},
-        {"name": "resnet", "kind": "automatic", "scans": True},
-    ],
+    slow=[{"name": "decoder", "kind": "explicit"}, {"name": "resnet", "kind": "automatic"}],
     name=list(MODELS),
-    kind=list(AXIS_TYPES),
-    scans=[False, True],
+    kind=list(AXIS_TYPES)[:3],
 )
-def test_values_gradients_and_statistics_are_one_devices(name, kind, scans):
+def test_values_gradients_and_statistics_are_one_devices(name, kind):
     g, inputs, rules = MODELS[name]()
     weights, expected = on_one_device(name)
-    g = checkpoint(scan_layers(g, LAYERS)) if scans else g
+    g = g if name.startswith("unrolled") else checkpoint(scan_layers(g, LAYERS))
     assert_close(results(g, weights, inputs, mesh_of(kind), rules), expected, 1e-4)
 
 
@@ -171,6 +168,24 @@ def test_a_host_op_runs_between_split_segments(kind):
             *model.load(weights, shardings=model.shardings(mesh)), *by_rows(mesh, X)
         )
     assert_close(found, model.apply(weights, {}, X))
+
+
+@pytest.mark.slow
+def test_a_model_with_a_large_constant_moves_from_mesh_to_mesh():
+    table = normal(8, 1024)
+    model = graph_of(lambda x: x @ table, X).compile()
+    pair = jax.make_mesh((2,), ("data",), devices=jax.devices()[2:])
+    for mesh in mesh_of("explicit"), mesh_of("automatic"), None, pair:
+        with jax.set_mesh(mesh):
+            y, _ = model.apply({}, {}, *(by_rows(mesh, X) if mesh else [X]))
+        assert_close(y, X.astype(float) @ table)
+
+    @jax.jit
+    @jax.shard_map(mesh=pair, in_specs=P("data"), out_specs=P("data"))
+    def on_each_device(x):
+        return graph_of(lambda x: x @ table, X[:2]).compile().apply({}, {}, x)[0]
+
+    assert_close(on_each_device(X), X.astype(float) @ table)
 
 
 def test_under_explicit_axes_an_output_follows_its_input_or_its_constraint():

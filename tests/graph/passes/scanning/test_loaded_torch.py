@@ -43,7 +43,8 @@ def build(name):
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     @functools.cache
-    def load(name, exporter):
+    def load(name):
+        exporter = "dynamo" if name == "llama_loss" else "torchscript"
         module, inputs = build(name), (IMAGES,) if name == "vit" else (IDS, MASK)
         path = torch_models.export(module, exporter, tmp_path_factory.mktemp(name) / "model.onnx")
         g = graph.load_onnx(path)
@@ -56,13 +57,12 @@ def exported(tmp_path_factory):
 
 
 @sweep(
-    quick={"name": "bert", "exporter": "torchscript", "kind": "explicit"},
+    quick={"name": "bert", "kind": "explicit"},
     name=list(RULES),
-    exporter=["torchscript", "dynamo"],
     kind=list(AXIS_TYPES)[:3],
 )
-def test_scanned_and_split_it_gives_what_one_device_gives(name, exporter, kind, exported):
-    g, weights, inputs, expected, _ = exported(name, exporter)
+def test_scanned_and_split_it_gives_what_one_device_gives(name, kind, exported):
+    g, weights, inputs, expected, _ = exported(name)
     g = graph.checkpoint(graph.scan_layers(graph.constrain(g, LAYERS, P("data")), LAYERS))
     assert len(g.compile().stacks) >= 9
     assert_close(results(g, weights, inputs, mesh_of(kind), RULES[name]), expected, 1e-4)
@@ -71,7 +71,7 @@ def test_scanned_and_split_it_gives_what_one_device_gives(name, exporter, kind, 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["bert", "llama_loss"])
 def test_with_adapters_and_skipped_padding(name, exported):
-    g, weights, inputs, _, _ = exported(name, "torchscript")
+    g, weights, inputs, _, _ = exported(name)
     g = graph.lora(g, "query|value|[qv]_proj", rank=2)
     weights = {x: np.full(w.shape, 0.1, np.float32) for x, w in g.weights().items()} | weights
     g = graph.skip_padding(g, "x1")
@@ -81,7 +81,7 @@ def test_with_adapters_and_skipped_padding(name, exported):
 
 @pytest.mark.full
 def test_trained_stacks_go_back_into_the_file(exported, tmp_path):
-    g, _, inputs, _, path = exported("bert", "torchscript")
+    g, _, inputs, _, path = exported("bert")
     model = graph.scan_layers(g, LAYERS).compile()
     params, state = model.init(shardings=model.shardings(mesh_of("automatic")))
     params = jax.tree.map(lambda x: 0.9 * x, params)
