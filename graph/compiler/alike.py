@@ -12,15 +12,23 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 from jax.sharding import Mesh, Sharding
 
+from ..op.values import is_float
 from ..ops.attention.primitives import linear_call
 
 
+def splitting_gradients_alike(weights: dict[str, Array]) -> dict[str, Array]:
+    """The same weights, whose gradients will be split as they are."""
+    return {
+        name: _with_gradient_alike(x) if is_float(x.dtype) else x for name, x in weights.items()
+    }
+
+
 @jax.custom_jvp
-def with_gradient_split_alike(weight: Array) -> Array:
+def _with_gradient_alike(weight: Array) -> Array:
     return weight
 
 
-@with_gradient_split_alike.defjvp
+@_with_gradient_alike.defjvp
 def _weight_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     def transpose(weight: Array, cotangent: Array) -> list[Array]:
         return [split_like(cotangent, weight)]
@@ -31,7 +39,7 @@ def _weight_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, A
 @jax.custom_jvp
 def split_like(x: Array, other: Array) -> Array:
     """`x`, split as `other` is. Its tangents, and a batch of it, are left to the partitioner."""
-    return _unless_batched(x, other)
+    return _unless_batched(x, other) if x.ndim else x
 
 
 @split_like.defjvp

@@ -15,8 +15,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from .. import ops
 from ..ir import Node
-from ..op.values import Value, is_float
-from .alike import split_like, with_gradient_split_alike
+from ..op.values import Value
 
 Tree = TypeVar("Tree")
 
@@ -28,22 +27,15 @@ class ModelMesh:
         meshes = (jax.typeof(x).sharding.mesh for x in _arrays(arrays))
         current = jax.sharding.get_abstract_mesh()
         self.outer: AbstractMesh = next((x for x in (current, *meshes) if not x.empty), current)
-        automatic = dict.fromkeys(self.outer.explicit_axes, AxisType.Auto)
+        #: The axes to make automatic. Inside a `shard_map` JAX couldn't differentiate that.
+        self.explicit_axes = () if self.outer.manual_axes else self.outer.explicit_axes
+        automatic = dict.fromkeys(self.explicit_axes, AxisType.Auto)
         self.inner = self.outer.update_axis_types(automatic) if automatic else self.outer
 
     @property
-    def _hides_shardings(self) -> bool:
-        """Inside a `shard_map` the partitioner doesn't say how the other axes split an array."""
+    def hides_shardings(self) -> bool:
+        """Whether only the partitioner knows how a weight is split. In `shard_map` it won't say."""
         return bool(self.outer.auto_axes) and not self.outer.manual_axes and self.outer.size > 1
-
-    def splitting_gradients(self, weights: dict[str, Array]) -> dict[str, Array]:
-        """Under automatic axes nothing else links a gradient's sharding to its weight's."""
-        if not self._hides_shardings:
-            return weights
-        return {
-            name: with_gradient_split_alike(x) if is_float(x.dtype) and x.ndim else x
-            for name, x in weights.items()
-        }
 
     @contextlib.contextmanager
     def automatic(self, operands: Tree) -> Iterator[Tree]:
@@ -56,9 +48,6 @@ class ModelMesh:
 
     def like(self, value: Array, original: Array) -> Array:
         """A value from the automatic block, split as an array outside it is."""
-        if self._hides_shardings and value.ndim:
-            with self.automatic((value, original)) as pair:
-                value = split_like(*pair)
         return self._typed(value, self.outer, jax.typeof(original).sharding.spec)
 
     def result(self, value: Value, producer: Node, inputs: Sequence[Value]) -> Value:
@@ -69,18 +58,18 @@ class ModelMesh:
 
         def spec_of(x: Array) -> PartitionSpec:
             if isinstance(producer.op, ops.ShardingConstraint):
-                return producer.op.over(self.outer.explicit_axes)
+                return producer.op.over(self.explicit_axes)
             shared = [_shared_axes(x, other) for other in _arrays(inputs)]
             return PartitionSpec(*max(shared, key=lambda x: (any(x), len(x)), default=()))
 
-        if not self.outer.explicit_axes:
+        if not self.explicit_axes:
             return value
         return jax.tree.map(
             lambda x: self._typed(x, self.outer, spec_of(x)) if isinstance(x, Array) else x, value
         )
 
     def _typed(self, tree: Tree, mesh: AbstractMesh, spec: PartitionSpec) -> Tree:
-        if not self.outer.explicit_axes:
+        if not self.explicit_axes:
             return tree
         sharding = NamedSharding(mesh, spec)
         return jax.tree.map(lambda x: jax.reshard(x, sharding) if isinstance(x, Array) else x, tree)

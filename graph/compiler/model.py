@@ -57,6 +57,7 @@ from ..passes.padding import skipping_padding
 from ..passes.precision import full_precision_nodes
 from ..passes.scanning import Stacks, Unstacked, run_scanned, scanned_schedule
 from ..passes.trainability import statistics_problems, warn_of, when_differentiated
+from .alike import split_like, splitting_gradients_alike
 from .meshes import ModelMesh
 from .placement import Axes, Rules, weight_specs
 from .weights import Shardings, WeightMaker
@@ -119,6 +120,10 @@ class Model:
     @functools.cached_property
     def _segment(self) -> Any:
         return jax.jit(self._trace_segment, static_argnames=("start", "training"))
+
+    @functools.cached_property
+    def _steps(self) -> jax.stages.Wrapped:
+        return jax.jit(self._trace_steps, static_argnames=("start", "training", "splits_alike"))
 
     def __getstate__(self) -> dict[str, Any]:
         """The recorded graph, which is compiled again on loading."""
@@ -377,7 +382,11 @@ class Model:
         }
         arrays = weights, evaluation.updates, _wrap_static(numbers)
         key, training = evaluation.context.model_key, evaluation.context.training
-        stop, values, updates = _unwrap_static(self._segment(*arrays, key, start, training))
+        # Outside `jit`, `grad` splits a program in two, and JAX refuses halves with two meshes.
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays))
+        is_retyped = is_traced and ModelMesh(arrays).explicit_axes
+        segment = self._trace_segment if is_retyped else self._segment
+        stop, values, updates = _unwrap_static(segment(*arrays, key, start, training))
         evaluation.values.update(values)
         evaluation.updates = updates
         return stop
@@ -391,23 +400,20 @@ class Model:
         start: int,
         training: bool,
     ) -> Any:
+        """`_trace_steps`, between the caller's mesh axes and automatic ones."""
         declared = self._stacks.declared(self.graph.weights())
         if problems := weight_problems(declared, weights):
             raise ValueError("\n  ".join(["The weights do not fit the model:", *problems]))
-        context = self._context(training, key)
-        if self.graph.origin == "onnx" and context.compute_dtype is None and not start:
+        if self.graph.origin == "onnx" and self.graph.policy.compute_dtype is None and not start:
             warn_if_widened(declared, weights)
         mesh = ModelMesh((weights, given))
-        with mesh.automatic((weights, updates, given, key)) as (inner, *others):
-            inner = mesh.splitting_gradients(inner)
-            stop, values, changed = self._trace_steps(inner, *others, start, training)
-            if stop == len(self._schedule.steps):  # No later step reads a layer's update.
-                changed = self._stacks.updated(inner, changed)
+        trace = self._steps if mesh.explicit_axes else self._trace_steps
+        with mesh.automatic((weights, updates, given, key)) as operands:
+            stop, values, changed = trace(*operands, start, training, mesh.hides_shardings)
         nodes, inputs = self.graph.nodes, list(given.values())
         values = {edge: mesh.result(x, nodes[edge.node], inputs) for edge, x in values.items()}
         originals = Unstacked(weights, self._stacks)
-        changed = {name: mesh.like(x, originals[name]) for name, x in changed.items()}
-        return _wrap_static((stop, values, changed))
+        return stop, values, {name: mesh.like(x, originals[name]) for name, x in changed.items()}
 
     def _trace_steps(
         self,
@@ -417,9 +423,14 @@ class Model:
         key: Array | None,
         start: int,
         training: bool,
-    ) -> tuple[int, dict[Edge, Value], Mapping[str, Array]]:
-        """The position of the next step, the new values that are still needed, and the updates."""
-        context, by_layer = self._context(training, key), Unstacked(weights, self._stacks)
+        splits_alike: bool,
+    ) -> Any:
+        """The position of the next step, the new values that are still needed, and the updates.
+
+        `splits_alike` has the partitioner split each gradient and each update as its weight.
+        """
+        held = splitting_gradients_alike(weights) if splits_alike else weights
+        context, by_layer = self._context(training, key), Unstacked(held, self._stacks)
         evaluation = Evaluation(self._schedule, context, by_layer, _unwrap_static(given), updates)
         # Under the user's `jit` large constants are literals, which XLA takes seconds to fold.
         for edge in self._large_values:
@@ -427,7 +438,12 @@ class Model:
                 evaluation.values[edge] = jax.lax.optimization_barrier(value)
         stop = run_scanned(skipping_padding(evaluation, start), self._layers, start)
         produced = {edge: value for edge, value in evaluation.values.items() if edge not in given}
-        return stop, self._schedule.still_needed(produced, stop), evaluation.updates
+        changed = dict(evaluation.updates)
+        if stop == len(self._schedule.steps):  # No later step reads a layer's update.
+            changed = self._stacks.updated(held, changed)
+        if splits_alike:
+            changed = {name: split_like(x, by_layer[name]) for name, x in changed.items()}
+        return _wrap_static((stop, self._schedule.still_needed(produced, stop), changed))
 
 
 def _fetch_or_run(evaluation: Evaluation, node: Node) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 import jax
+from jax import lax
 from jax.sharding import PartitionSpec
 
 from ...op import Array, OnnxValue, OnnxWriter, Op, TensorType
@@ -45,10 +46,9 @@ class ShardingConstraint(Op):
             return x
         if unknown := [axis for axis in self._axes if axis not in mesh.axis_names]:
             raise ValueError(f"the mesh has no axis {unknown[0]!r}, only {mesh.axis_names}")
-        # Inside a model no axis is explicit.
-        return (
-            jax.lax.with_sharding_constraint(x, self.over(mesh.auto_axes)) if mesh.auto_axes else x
-        )
+        if mesh.explicit_axes:  # Only inside a `shard_map`: see `compiler.meshes`.
+            x = jax.reshard(x, self.over(mesh.explicit_axes))
+        return lax.with_sharding_constraint(x, self.over(mesh.auto_axes)) if mesh.auto_axes else x
 
     def _require_rank(self, rank: int) -> None:
         if len(self.spec) > rank:

@@ -155,9 +155,8 @@ def _among_later_blocks(steps: Sequence[Node], pattern: re.Pattern[str]) -> set[
     """The nodes that come after the start of a later block than their own."""
     order, found = dict[str, int](), set[int]()
     for node in steps:
-        if (scope := scope_of(node, pattern)) and order.setdefault(scope, len(order)) < len(
-            order
-        ) - 1:
+        scope = scope_of(node, pattern)
+        if scope and order.setdefault(scope, len(order)) < len(order) - 1:
             found.add(node.index)
     return found
 
@@ -219,7 +218,9 @@ class _Run:
             raise Difference(f"{min(x.name for x in odd)} repeats in only some blocks")
         for edge, other in pairing.inputs.items():
             kind, source = pairing.kinds[edge], self.graph.nodes[edge.node]
-            is_same = last.kinds.get(other) is kind
+            # Layers may take turns with two masks, so that only some neighbours share one.
+            kinds = {kind, last.kinds.get(other)}
+            is_same = len(kinds) == 1 or kinds == {Kind.SHARED, Kind.OWN}
             if is_same and kind is Kind.CARRIED:
                 is_same = other == edge._replace(node=last.nodes[source].index)
             if not is_same:
@@ -232,8 +233,9 @@ class _Run:
         inputs = {edge: (kind, [edge]) for edge, kind in last.kinds.items()}
         for pairing in reversed(self.pairings):
             rows.append([pairing.nodes[node] for node in rows[-1]])
-            for _, edges in inputs.values():
-                edges.insert(0, pairing.inputs[edges[0]])
+            for edge, (kind, edges) in inputs.items():
+                kind = pairing.kinds[edges[0]] if kind is Kind.SHARED else kind
+                inputs[edge] = kind, [pairing.inputs[edges[0]], *edges]
         in_body = {a.index: b.index for a, b in zip(rows[-2], rows[0], strict=True)}
         sizes = [(x._replace(node=in_body[x.node]), given) for x, given in self.pairings[0].sizes]
         return Layers(self.scopes, rows[::-1], inputs, sizes)

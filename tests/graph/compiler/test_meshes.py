@@ -139,7 +139,7 @@ def test_other_transforms(kind):
 
 @pytest.mark.parametrize("kind", [slow("explicit"), full("automatic")])
 def test_inside_a_shard_map_over_one_axis(kind):
-    model = constrain(graph_of(mlp, X[:2]), LAYERS, P("data", "model")).compile()
+    model = constrain(graph_of(mlp, X[:2]), LAYERS, P("data")).compile()
     weights, mesh = random_checkpoint(model), mesh_of(kind)
 
     def loss(params, x):
@@ -150,9 +150,23 @@ def test_inside_a_shard_map_over_one_axis(kind):
         return jax.lax.psum(loss(params, x), "data")
 
     with jax.set_mesh(mesh):
-        params, _ = model.load(weights, shardings=model.shardings(mesh, fsdp="model"))
+        shardings = model.shardings(mesh, fsdp="model" if kind == "automatic" else ())
+        params, _ = model.load(weights, shardings=shardings)
         found = jax.jit(jax.value_and_grad(summed))(params, *by_rows(mesh, X))
     assert_close(found, jax.value_and_grad(lambda p: loss(p, X[:2]) + loss(p, X[2:]))(weights))
+
+
+@pytest.mark.slow
+def test_a_fused_loss_is_differentiated_outside_jit_under_explicit_axes():
+    labels, mesh = np.int32([1, 0, 7, 3]), mesh_of("explicit")
+    model = graph_of(lambda x, y: ops.CrossEntropy()(ops.Linear(8, 8)(x), y), X, labels).compile()
+    weights = random_checkpoint(model)
+    gradient = jax.grad(lambda params, *inputs: model.apply(params, {}, *inputs)[0])
+    with jax.set_mesh(mesh):
+        params, _ = model.load(weights, shardings=model.shardings(mesh))
+        found = gradient(params, *by_rows(mesh, X, labels))
+    assert_close(found, gradient(weights, X, labels))
+    assert_split_alike(found, params)
 
 
 @pytest.mark.parametrize("kind", [slow("explicit"), full("automatic")])
@@ -185,7 +199,7 @@ def test_a_model_with_a_large_constant_moves_from_mesh_to_mesh():
     def on_each_device(x):
         return graph_of(lambda x: x @ table, X[:2]).compile().apply({}, {}, x)[0]
 
-    assert_close(on_each_device(X), X.astype(float) @ table)
+    assert_close(on_each_device(*by_rows(pair, X)), X.astype(float) @ table)
 
 
 def test_under_explicit_axes_an_output_follows_its_input_or_its_constraint():

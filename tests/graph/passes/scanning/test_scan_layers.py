@@ -152,6 +152,7 @@ WIRINGS = {
     "shared weights": lambda: stack_of(shared_weights),
     "the first makes the mask": lambda: stack_of(first_makes_the_mask, inputs=(X, X)),
     "an input each": lambda: stack_of(lambda x, i, _, *ys: dense(x) * ys[i], inputs=(X,) * 4),
+    "masks in turn": lambda: stack_of(lambda x, i, _, *ys: dense(x) * ys[i > 0], inputs=(X,) * 3),
     "a branch": lambda: stack_of(branch),
     "a sum outside the scope": lambda: graph_of(sum_outside_the_scope, X),
 }
