@@ -37,7 +37,7 @@ LLAMA_8B = llama.Config(
     head_dim=128,
     tie_word_embeddings=False,
 )
-VARIANTS = "plain lax.scan", "scan_layers", "scan_layers, explicit axes", "unrolled"
+VARIANTS = "plain lax.scan", "scan_layers", "scan_layers, explicit axes"
 Params = dict[str, Array]
 Loss = Callable[[Params, Array, Array], Array]
 
@@ -103,7 +103,7 @@ def measure(
     optimiser, started = optax.adamw(1e-4), time.process_time()
     g = graph.constrain(llama.loss_graph(config, "bfloat16"), llama.LAYERS, parallel.BY_ROWS)
     g = graph.checkpoint(g, llama.LAYERS)
-    model = (g if variant == "unrolled" else graph.scan_layers(g, llama.LAYERS)).compile()
+    model = graph.scan_layers(g, llama.LAYERS).compile()
     building = time.process_time() - started
 
     def our_loss(params: Params, tokens: Array, labels: Array) -> Array:
