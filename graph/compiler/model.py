@@ -380,7 +380,7 @@ class Model:
             for edge, value in evaluation.values.items()
             if not any(map(is_string, jax.tree.leaves(value)))
         }
-        arrays = weights, evaluation.updates, _wrap_static(numbers)
+        arrays = weights, dict(evaluation.updates), _wrap_static(numbers)
         key, training = evaluation.context.model_key, evaluation.context.training
         # Outside `jit`, `grad` splits a program in two, and JAX refuses halves with two meshes.
         is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays))
