@@ -370,7 +370,7 @@ def test_skip_padding_skips_in_the_scan_only_what_every_layer_may(leaks):
         gradients, (outputs, _) = kept_results(model, model.load(weights), inputs, RIGHT)
     want, (expected, _) = kept_results(plain, plain.load(weights), inputs, RIGHT)
     assert_close((outputs, model.unstack(gradients)), (expected, want), 2e-4)
-    assert bool(masks) == (leaks in (None, 6)) and all((x == RIGHT).all() for x in masks)
+    assert bool(masks) == (leaks is None) and all((x == RIGHT).all() for x in masks)
 
 
 @pytest.mark.slow
