@@ -9,7 +9,7 @@ from .. import ops
 from ..ir import Edge, Graph, Node, Tensor
 from ..ir.analysis import live_nodes, value_producers
 from ..op.sources import Input
-from .checkpointing import scopes
+from .blocks import scopes
 from .naming import listing
 from .rewriter import Rewriter, require_graph
 

@@ -2,6 +2,8 @@
 
 import copy
 import math
+from collections.abc import Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +60,29 @@ class Plan(Flow):
         else:
             reason = "no matmul works on a tensor whose leading axes are the mask's"
         raise ValueError(f"skip_padding: found nothing to skip, because {reason}.")
+
+    def shared_by(self, columns: Sequence[Sequence[Node]]) -> Self:
+        """The plan for a scan's body, whose nodes end the columns and stand for all in them.
+
+        It skips nothing if another layer's padded rows are needed where the body's are not.
+        """
+        inside = {node for column in columns for node in column}
+
+        def is_needed(edge: Edge) -> bool:
+            if edge in self.late:
+                return edge in self._leaks
+            return self.is_read_later(edge) or not inside.issuperset(self.readers[edge])
+
+        if not any(
+            is_needed(edge) and self.is_safe(edge._replace(node=column[-1].index))
+            for column in columns
+            for node in column
+            for edge in node.results
+        ):
+            return self
+        plan = copy.copy(self)
+        plan._leaks, plan.skippable = dict.fromkeys(self.late), set()
+        return plan
 
     def is_safe(self, edge: Edge) -> bool:
         """Whether a value may have garbage in its padded rows."""
