@@ -82,11 +82,11 @@ class Flow:
         return [read for node in self.readers[edge] if (read := Read(node, edge)).is_of_value]
 
     def ancestors(self, edges: Iterable[Edge]) -> list[Node]:
-        """The steps that these values need, in order."""
+        """The steps whose values these need, in order."""
         needed, found = {edge.node for edge in edges}, []
         for node in reversed(self.steps):
             if node.index in needed and not self.is_static(node):
-                needed.update(node.producers)
+                needed.update(x.node for x in node.inputs if x and Read(node, x).is_of_value)
                 found.append(node)
         return found[::-1]
 

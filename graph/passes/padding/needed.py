@@ -59,7 +59,7 @@ class _Reader:
         """Runs a node with zeros for its late inputs."""
         edges = [x for x in node.inputs if x and x not in given]
         self.compute([x for x in edges if x not in self.plan.late])
-        late = {x: _zeros(self.plan.types[x]) for x in edges if x in self.plan.late}
+        late = {x: zeros_of(self.plan.types[x]) for x in edges if x in self.plan.late}
         return observe(self.plan.evaluation, node, {**late, **given})
 
     def elements(self, read: Read) -> Array:
@@ -77,7 +77,7 @@ class _Reader:
                 return observed.losses[0].operands, observed.losses[0].counted[..., None]
             return observed.results, True
 
-        results, transpose, wanted = jax.vjp(linear, _zeros(plan.types[edge]), has_aux=True)
+        results, transpose, wanted = jax.vjp(linear, zeros_of(plan.types[edge]), has_aux=True)
         if not is_loss and plan.is_picked(result := node.results[0]):
             wanted = functools.reduce(
                 operator.or_, map(self.elements, plan.reads_of(result)), False
@@ -123,5 +123,5 @@ def _has_floats(x: Value) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def _zeros(value: Value) -> Value:
+def zeros_of(value: Value) -> Value:
     return jax.tree.map(lambda x: zeros_like_type(x) if isinstance(x, ShapedArray) else x, value)

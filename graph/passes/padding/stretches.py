@@ -15,7 +15,7 @@ from ...ir.evaluation import Evaluation
 from ...op import Array
 from .layouts import from_rows_first, rows_first, spread
 from .marking import trial_plan
-from .needed import needed_rows
+from .needed import needed_rows, zeros_of
 from .plan import Plan
 
 #: Names the results that `checkpoint` keeps, since `masked_map` computes them again by itself.
@@ -42,7 +42,12 @@ def skipping_padding(evaluation: Evaluation, start: int) -> Evaluation:
     def compute(edges: list[Edge]) -> None:
         for node in plan.ancestors(edges):
             if node not in done:
+                # Of a value that isn't there yet, it reads only the type.
+                absent = {x for x in node.inputs if x and not evaluation.has(x)}
+                evaluation.values.update({x: zeros_of(plan.types[x]) for x in absent})
                 evaluation.step(node)
+                for edge in absent:
+                    evaluation.values.pop(edge, None)
                 done.add(node)
 
     return _Skipping(**vars(evaluation), plan=plan, mask=needed_rows(plan, compute), done=done)
