@@ -78,7 +78,7 @@ def _losses() -> Iterator[Case]:
         )
 
     def approximate(hidden: Array, weight: Array, labels: Array) -> Array:
-        bias = -20.0 * (jnp.arange(len(weight)) % 5 > 0)
+        bias = jnp.where(jnp.arange(len(weight)) % 5 > 0, -20.0, 0.0)
         return ops.linear_cross_entropy(
             hidden, weight, labels, bias=bias, chunk_size=16, grad_tolerance=1e-6
         )

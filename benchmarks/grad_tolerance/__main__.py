@@ -19,13 +19,14 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("command", choices=["heads", "scratch", "fine-tune"])
     parser.add_argument("--tolerances", type=float, nargs="+", default=[5e-4, 2e-3, 5e-3])
     parser.add_argument("--models", nargs="+", default=heads.MODELS, help="for `heads`")
+    parser.add_argument("--rounds", type=int, default=3, help="for `heads`")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--unguarded", action="store_true", help="with no floor and no ceiling")
     args = parser.parse_args(argv)
     if args.command == "heads":
         for name in args.models:
-            heads.report(name, args.tolerances)
+            heads.report(name, args.tolerances, args.rounds)
         return
     task = training.from_scratch() if args.command == "scratch" else training.fine_tuning()
     task = task._replace(steps=args.steps or task.steps)

@@ -21,7 +21,7 @@ def load(name: str) -> states.States:
     return states.next_tokens(name, states.mixed(), 1)
 
 
-def report(name: str, tolerances: list[float], rounds: int = 5) -> None:
+def report(name: str, tolerances: list[float], rounds: int) -> None:
     hidden, weight, bias, labels = jax.device_put(load(name))
     ours, operands = functools.partial(linear_cross_entropy, bias=bias), (hidden, weight, labels)
     losses = {"exact": ours}
