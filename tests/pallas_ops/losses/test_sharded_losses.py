@@ -131,7 +131,12 @@ def test_the_gradient_that_is_written_over_a_gathered_weight(monkeypatch, axis_t
     """On a CPU where any skipping pays, so that the devices take chunks of different sizes."""
     monkeypatch.setattr(chunks, "CPU", chunks.CPU._replace(branch_seconds=0))
     mesh, (head, labels) = cpu_mesh(axis_type, axis_type), random_head((2, 300), vocab=22)
-    step = jax.jit(jax.value_and_grad(head_loss))
+
+    @jax.jit
+    @jax.value_and_grad
+    def step(head, labels):
+        return linear_cross_entropy(*head[:2], labels, bias=head[2])
+
     specs = (P("data"), P("model", "data"), P("model")), P("data")
     for lengths in (0, 300), (128, 129), (257, 1):
         kept = np.where(np.arange(300) < np.reshape(lengths, (2, 1)), labels, -100)
