@@ -36,7 +36,7 @@ def test_a_quotient_and_its_gradients_under_vmap():
 
 def test_a_gpu_divides_in_float64_where_a_quantiser_rounds(tmp_path):
     """In the PTX, since LLVM can undo what XLA's program says."""
-    x, options = normal(4, 8), {"xla_dump_to": str(tmp_path)}
+    x, options = normal(4, 8), {"xla_dump_to": str(tmp_path), "xla_dump_emitter_re": ".*"}
     quantise = jax.vmap(recorded(ops.DynamicQuantizeLinear(), x))
     support.compile_for_gpu(quantise, x[None], compiler_options=options)
     ptx = "".join(path.read_text() for path in tmp_path.glob("*.ptx"))
