@@ -15,7 +15,7 @@ from graph import Graph, Sequential, ops
 for package in graph, pallas_ops:
     assert Path(package.__file__).is_relative_to(sys.prefix), package.__file__
     assert (files(package) / "py.typed").is_file()
-assert (files(ops) / "gguf_codebooks.npz").is_file()
+assert (files(graph) / "ops/quantised/gguf_codebooks.npz").is_file()
 
 self_check = ["-m", "pallas_ops.check", "--only", "LM head", "masks", "compaction"]
 subprocess.run([sys.executable, "-I", "-W", "error", *self_check], check=True)
