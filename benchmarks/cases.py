@@ -205,15 +205,15 @@ def head(tokens: int, width: int, vocab: int, dtype: str, masked: int = 0) -> Ca
 
 
 def peaked_head(tokens: int, width: int, vocab: int, dtype: str) -> Case:
-    """A quarter of the classes, in no order, are likely. The rest are well within the tolerance."""
+    """A quarter of the classes, in no order, are likely. The rest are a tail of rank one."""
     base = head(tokens, width, vocab, dtype)
 
     def inputs() -> tuple[Array, ...]:
         hidden, weight, labels = base.inputs()
         order = jnp.asarray(np.random.default_rng(2).permutation(vocab), jnp.int32)
         likely = max(vocab // 4 - vocab // 100, 1)
-        feature = jnp.zeros(vocab, dtype).at[order[likely:]].set(-16)
-        return hidden.at[:, 0].set(1), weight.at[:, 0].set(feature), order[labels % likely]
+        weight = weight.at[:, 0].set(0).at[order[likely:]].set(0).at[order[likely:], 0].set(-16)
+        return hidden.at[:, 0].set(1), weight, order[labels % likely]
 
     return dataclasses.replace(
         base,

@@ -78,7 +78,10 @@ def _losses() -> Iterator[Case]:
         )
 
     def approximate(hidden: Array, weight: Array, labels: Array) -> Array:
-        bias = jnp.where(jnp.arange(len(weight)) % 5 > 0, -20.0, 0.0)
+        """The rare classes have equal logits, so their outer product is exact."""
+        is_rare = jnp.arange(len(weight)) % 5 > 0
+        weight -= lax.stop_gradient(jnp.where(is_rare[:, None], weight, 0))
+        bias = jnp.where(is_rare, -20.0, 0.0)
         return ops.linear_cross_entropy(
             hidden, weight, labels, bias=bias, chunk_size=16, grad_tolerance=1e-6
         )
