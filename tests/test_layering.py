@@ -4,6 +4,8 @@ import ast
 import functools
 import graphlib
 import importlib.util
+import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -181,3 +183,8 @@ def test_one_module_uses_private_parts_of_jax():
     users = {name: found for name, _, tree in sources if (found := private_parts_of_jax(tree))}
     assert users.keys() == {"pallas_ops.core.jax_private"}, users
     assert {"_src", "_mpmd_map", "_registers", "primal"} <= users["pallas_ops.core.jax_private"]
+
+
+def test_importing_the_packages_does_not_import_pallas():
+    program = "import sys, graph, pallas_ops; sys.exit('jax._src.pallas' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

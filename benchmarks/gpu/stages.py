@@ -77,7 +77,7 @@ class Sizes:
 def checked(sizes: Sizes) -> list[Case]:
     return [
         sizes.loss(8192, LLAMA_3),
-        sizes.head(8192, masked=3000),
+        sizes.head(16384, masked=3000),  # Full chunks take the kernel, and the rest XLA.
         sizes.row_losses(40000, LLAMA_3),  # Past 2³² elements, as are the next two.
         sizes.row_losses(2**26 + 128, 64),
         cases.silu_gradient(sizes.past_2_to_the_32, BF16),

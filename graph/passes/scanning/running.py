@@ -6,13 +6,12 @@ import math
 import warnings
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
 
 from ...ir import Edge
 from ...ir.evaluation import Evaluation
@@ -23,6 +22,9 @@ from ..checkpointing import recomputed_in_a_scan, run_blocks, run_checkpointed
 from .layers import Layers
 from .pairing import Difference, Kind
 from .stacks import Unstacked
+
+if TYPE_CHECKING:  # `jax.extend` imports Pallas.
+    from jax.extend.core import Primitive
 
 _MATMULS = ("conv_general_dilated", "dot_general")
 
@@ -198,7 +200,7 @@ def _unlabelled(value: Value) -> Value:
 def _all_but_weights(sizes: Collection[int]) -> Callable[..., bool]:
     """A policy that computes a cast or transposed matrix again: saved, it would be a new stack."""
 
-    def is_saved(primitive: Primitive, *operands: ShapedArray, **_: object) -> bool:
+    def is_saved(primitive: "Primitive", *operands: ShapedArray, **_: object) -> bool:
         largest = max((x.size for x in operands if isinstance(x.size, int)), default=0)
         return primitive.name in _MATMULS or largest not in sizes
 
